@@ -1,0 +1,1 @@
+"""Throwaway servers, fault injection and waiting, for tests, benchmarks and chaos runs."""
