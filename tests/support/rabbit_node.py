@@ -1,6 +1,7 @@
 """One RabbitMQ node: its files, its environment and its process."""
 
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ START_TIMEOUT = 150
 ERLANG_FLAGS = (
     "+sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 )
+
+_BOOT_FINISHED = re.compile(r"completed with \d+ plugins|Server startup complete")
 
 _HOME_IN_CHROOT = Path("/mnt")
 _ENTER_CHROOT = f"""
@@ -95,7 +98,9 @@ class Node:
     def wait_until_ready(self):
         def ready():
             self._server.check_running()
-            return all(map(is_listening, self._client_ports()))
+            # The ports open before the boot ends, and a vhost made in between never starts on this node.
+            booted = _BOOT_FINISHED.search(self._server.output())
+            return booted and all(map(is_listening, self._client_ports()))
 
         try:
             wait_until(ready, START_TIMEOUT)
@@ -103,7 +108,10 @@ class Node:
             raise RuntimeError(f"{self.name} did not start in time:\n{self._server.output()}") from None
 
     def kill(self):
-        """Send SIGKILL. The data stays, for a later `start`."""
+        """Send SIGKILL. The data stays, for a later `start`.
+
+        A lone 4.0 node loses the messages of a quorum queue declared just before, even confirmed ones.
+        """
         if self._server:
             self._server.stop()
             self._server = None

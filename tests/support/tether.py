@@ -30,7 +30,7 @@ class TetheredProcess:
         self._log = log
         self._stop_signal = stop_signal
         signal_name = stop_signal.name.removeprefix("SIG")
-        with open(log, "ab") as output:
+        with open(log, "wb") as output:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", _SIGNAL_GROUP_AT_END_OF_INPUT, signal_name, *map(str, command)],
                 stdin=subprocess.PIPE,
@@ -49,7 +49,7 @@ class TetheredProcess:
             raise RuntimeError(f"the server exited with status {self._process.returncode}:\n{self.output()}")
 
     def output(self):
-        return self._log.read_text(errors="replace")[-4000:]
+        return self._log.read_text(errors="replace")
 
     def stop(self):
         if self.running:
