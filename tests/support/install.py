@@ -105,6 +105,8 @@ def _ensure_debian_tree(version):
         options = ["--variant=minbase", "--include=rabbitmq-server"]
         arguments = [suite, unfinished, _debian_mirror(), "sid"]
         _run_as_root("unshare", "--mount", str(debootstrap), *options, *arguments)
+        # A mount point for the file of the same name, which a node without root could not make.
+        _run_as_root("touch", f"{unfinished}/etc/hosts")
         _run_as_root("mv", unfinished, str(tree))
     return tree
 

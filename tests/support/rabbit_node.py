@@ -27,7 +27,6 @@ set -e
 tree=$1 home=$2
 shift 2
 for shared in /dev /proc /etc/hosts; do
-    [ -e "$tree$shared" ] || touch "$tree$shared"
     mount --rbind "$shared" "$tree$shared"
 done
 mount --bind "$home" "$tree{_HOME_IN_CHROOT}"
