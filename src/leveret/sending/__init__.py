@@ -1,0 +1,1 @@
+"""Getting messages to the broker: encoding, connecting, confirms and calls."""
