@@ -1,0 +1,168 @@
+"""Handlers as users register them: checked at once, and found by key."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
+from operator import or_
+from typing import Any, Literal
+
+from leveret import keys
+from leveret.codec import Decoder
+from leveret.context import Context
+from leveret.errors import CommandError, UsageError
+from leveret.policy import Policy
+
+Kind = Literal["event", "command", "result"]
+
+_CACHED = 4096
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Handler:
+    """A user's function, with everything that can be worked out before the first message."""
+
+    __slots__ = (
+        "call",
+        "decoder",
+        "function",
+        "is_async",
+        "kind",
+        "name",
+        "payload_type",
+        "policy",
+        "takes_context",
+        "takes_errors",
+    )
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        kind: Kind,
+        policy: Policy,
+        max_body_size: int,
+        scope: Mapping[str, Any],
+    ) -> None:
+        """`scope` holds the local names that the function's annotations may refer to."""
+        if not callable(function) or isinstance(function, type):
+            raise UsageError(f"a handler must be a function, not {function!r}")
+        plain = _underlying(function)
+        self.function = function
+        self.kind = kind
+        self.policy = policy
+        self.name = f"{plain.__module__}.{plain.__qualname__}"
+        self.is_async = is_async(function)
+        if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
+            raise UsageError(f"{self.name} yields, so it would never run: send outputs with ctx.publish(...)")
+
+        def annotation(parameter: inspect.Parameter) -> Any:
+            holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+            try:
+                return typing.get_type_hints(holder, getattr(plain, "__globals__", {}), dict(scope), True)["it"]
+            except NameError as error:
+                raise UsageError(
+                    f"{self.name}: the type of {parameter.name!r} must exist when the handler is registered: {error}"
+                ) from None
+
+        parameters = list(inspect.signature(function).parameters.values())
+        example = "as in def handle(vm: VmDeleted, ctx: Context)"
+        if not parameters or parameters[0].kind not in _POSITIONAL or annotation(parameters[0]) is Context:
+            raise UsageError(f"{self.name} must take the payload as its first argument, {example}")
+        if parameters[0].annotation is inspect.Parameter.empty:
+            raise UsageError(f"{self.name}: annotate {parameters[0].name!r} with the payload's type, or dict or bytes")
+        self.call, self.takes_context = function, False
+        for position, parameter in enumerate(parameters[1:], 1):
+            if parameter.kind in _VARIADIC:
+                continue
+            required, bare = parameter.default is parameter.empty, parameter.annotation is parameter.empty
+            if required or "Context" in str(parameter.annotation):
+                named = bare and parameter.name in ("ctx", "context")
+                if not self.takes_context and (named or annotation(parameter) in (Context, Context | None)):
+                    self.takes_context = True
+                    if position > 1 or parameter.kind not in _POSITIONAL:
+                        self.call = partial(_by_keyword, function, parameter.name)
+                elif required:
+                    raise UsageError(
+                        f"{self.name}: nothing can fill {parameter.name!r}. A handler takes the payload and "
+                        f"perhaps a Context, {example}; get anything else from ctx.state"
+                    )
+
+        self.payload_type, self.takes_errors = _without_errors(annotation(parameters[0]))
+        if self.takes_errors and kind != "result":
+            raise UsageError(f"{self.name}: only a result handler can take a CommandError")
+        try:
+            self.decoder = Decoder(self.payload_type, max_body_size)
+        except (TypeError, NameError) as error:
+            raise UsageError(
+                f"{self.name}: {error}. Use a msgspec Struct, a dataclass, a TypedDict, an attrs class, "
+                "a pydantic model, dict or bytes"
+            ) from None
+
+
+class Handlers:
+    """The handlers of one queue. One message runs one handler: an exact key beats a pattern."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Handler] = {}
+        self._patterns: list[str] = []
+        self.found: dict[str, Handler] = {}  # a cache of `find`, for a look-up without a call
+
+    def add(self, key: str, handler: Handler) -> None:
+        keys.check_name("a handler's key", key, empty=True)
+        if key in self._by_key:
+            raise UsageError(f"{key!r} already has the handler {self._by_key[key].name}; a key has only one")
+        if keys.is_pattern(key):
+            for other in self._patterns:
+                if keys.overlap(key, other):
+                    raise UsageError(
+                        f"the patterns {key!r} and {other!r} ({self._by_key[other].name}) can match the same key; "
+                        "narrow one, or let one handler take both"
+                    )
+            self._patterns.append(key)
+        self._by_key[key] = handler
+        self.found.clear()
+
+    def find(self, key: str) -> Handler | None:
+        handler = self._by_key.get(key)
+        if handler is None:
+            handler = next((self._by_key[each] for each in self._patterns if keys.matches(each, key)), None)
+        if handler:
+            if len(self.found) >= _CACHED:
+                self.found.clear()
+            self.found[key] = handler
+        return handler
+
+    def __iter__(self) -> Iterator[tuple[str, Handler]]:
+        return iter(self._by_key.items())
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def code_of(handler: Handler) -> object:
+    return getattr(_underlying(handler.function), "__code__", None)
+
+
+def _underlying(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    return function if inspect.isroutine(function) else type(function).__call__
+
+
+def _by_keyword(function: Callable[..., Any], name: str, payload: Any, context: Context) -> Any:
+    return function(payload, **{name: context})
+
+
+def _without_errors(annotation: Any) -> tuple[Any, bool]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = typing.get_args(annotation) if is_union else ()
+    if CommandError not in members:
+        return annotation, False
+    return reduce(or_, [member for member in members if member is not CommandError]), True

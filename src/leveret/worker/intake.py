@@ -1,0 +1,177 @@
+"""Takes messages from the broker on one channel, in the way that the worker's state calls for."""
+
+from itertools import cycle
+from typing import NoReturn
+
+from leveret.broker.interface import Channel, Connection
+from leveret.broker.message import Delivery
+from leveret.clock import Clock, Signal
+from leveret.worker.breaker import Breaker
+from leveret.worker.definition import Definition
+from leveret.worker.isolation import Isolation, is_suspect
+from leveret.worker.scheduler import Scheduler
+from leveret.worker.settler import Settler
+
+SUSPECTS_POLL = 2  # finds suspects that a dead worker left behind
+EMPTY_QUEUE_POLL = 1
+PROBE_CANDIDATES = 16
+
+
+class Intake:
+    """One coroutine makes every change of mode: stopping, isolating suspects, probing, or consuming."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        scheduler: Scheduler,
+        settler: Settler,
+        breaker: Breaker,
+        isolation: Isolation,
+        clock: Clock,
+        changed: Signal,
+    ) -> None:
+        self._definition = definition
+        self._scheduler = scheduler
+        self._settler = settler
+        self._breaker = breaker
+        self._isolation = isolation
+        self._clock = clock
+        self._changed = changed
+        self.has_stopped = True  # true too while there is no channel
+        self._channel: Channel
+        self._consumers: list[str] = []
+        self._suspects: list[Delivery] = []
+        self._probe_queues = cycle(definition.queues())
+
+    async def open(self, connection: Connection) -> None:
+        self._channel = channel = await connection.channel()
+        channel.closed.add_done_callback(lambda _: self._changed.fire())
+        self._consumers, self._suspects = [], []
+        self._scheduler.take_waiting()  # the broker has taken these back
+        if self._definition.settings.declare:
+            await channel.declare_all(self._definition.declarations())
+        # Suspects come first: what is prefetched while one of them crashes would become a suspect too.
+        if (await channel.inspect(self._definition.layout.suspects)).ready:
+            self._scheduler.hold("suspects")
+        else:
+            self._scheduler.release("suspects")
+            if not self._scheduler.holds:
+                await self._consume()
+
+    async def run(self) -> NoReturn:
+        self.has_stopped = False
+        try:
+            await self._run()
+        finally:
+            self._mark_stopped()
+
+    async def _run(self) -> NoReturn:
+        channel, holds = self._channel, self._scheduler.holds
+        while channel.is_open:
+            if "stop" in holds:
+                await self._pause()
+                for delivery in sorted([*self._suspects, *self._scheduler.take_waiting()], key=lambda each: each.tag):
+                    channel.release(delivery)
+                self._mark_stopped()
+                await self._clock.wait(channel.closed)
+            elif "suspects" in holds:
+                await self._isolate()
+            elif "breaker" in holds:
+                await self._probe()
+            else:
+                await self._consume()
+                interrupted = await self._changed.until(
+                    lambda: holds or not channel.is_open, self._clock, SUSPECTS_POLL
+                )
+                if not interrupted and (await channel.inspect(self._definition.layout.suspects)).ready:
+                    self._scheduler.hold("suspects")
+        raise channel.closed.result()
+
+    def _mark_stopped(self) -> None:
+        self.has_stopped = True
+        self._changed.fire()
+
+    def _receive(self, deliveries: list[Delivery]) -> None:
+        if suspects := [each for each in deliveries if each.redelivered and is_suspect(each)]:
+            self._suspects += suspects
+            set_aside = set(suspects)
+            deliveries = [each for each in deliveries if each not in set_aside]
+            self._scheduler.hold("suspects")
+            self._changed.fire()
+        self._scheduler.submit(deliveries)
+
+    async def _consume(self) -> None:
+        for queue in self._definition.queues()[len(self._consumers) :]:
+            self._consumers.append(await self._channel.consume(queue, self._definition.prefetch, self._receive))
+
+    async def _pause(self) -> None:
+        while self._consumers:
+            await self._channel.cancel(self._consumers.pop())
+
+    async def _nothing_running(self) -> bool:
+        """Wait for running handlers to end; false if something more urgent came up."""
+
+        def interrupted() -> bool:
+            return "stop" in self._scheduler.holds or not self._channel.is_open
+
+        await self._changed.until(lambda: not self._scheduler.busy or interrupted(), self._clock)
+        return not interrupted()
+
+    async def _isolate(self) -> None:
+        if not await self._nothing_running():
+            return
+        if self._suspects:
+            suspects, self._suspects = self._suspects, []
+            await self._isolation.set_aside(suspects)
+        elif not await self._isolation.try_next(self._channel) and not self._suspects:
+            self._scheduler.release("suspects")
+
+    async def _probe(self) -> None:
+        await self._pause()
+        for delivery in self._scheduler.take_waiting():
+            # Every worker's breaker opens in turn, and a second return would make a suspect of it.
+            (self._settler.send_to_back if delivery.redelivered else self._settler.hand_back)(delivery)
+
+        def over() -> bool:
+            return self._scheduler.holds != {"breaker"} or not self._channel.is_open
+
+        if await self._changed.until(over, self._clock, self._breaker.next_probe - self._clock.now()):
+            return
+        probe = await self._choose_probe()
+        if probe is None:
+            await self._changed.until(over, self._clock, EMPTY_QUEUE_POLL)
+        elif "stop" in self._scheduler.holds:
+            self._settler.hand_back(probe)
+        else:
+            before = self._settler.requeues_begun
+            running = self._scheduler.start_now(probe)
+            await self._changed.until(lambda: running.done() or over(), self._clock)
+            # One that was dropped or dead-lettered says nothing about the outage, so the next goes at once.
+            if self._breaker.is_open and self._settler.requeues_begun > before:
+                self._breaker.probe_failed()
+
+    async def _choose_probe(self) -> Delivery | None:
+        """Prefer a message that has not failed yet, so that a few bad ones cannot stand in for an outage."""
+        taken: list[Delivery] = []
+        for _ in self._definition.queues():
+            queue = next(self._probe_queues)
+            while len(taken) < PROBE_CANDIDATES and (delivery := await self.take(queue)):
+                if not self._settler.counts(delivery).attempts:
+                    taken.insert(0, delivery)
+                    break
+                taken.append(delivery)
+            if taken and not self._settler.counts(taken[0]).attempts:
+                break
+        for passed_over in taken[1:]:
+            self._settler.send_to_back(passed_over)
+        return taken[0] if taken else None
+
+    async def take(self, queue: str) -> Delivery | None:
+        channel = self._channel
+        if not self._definition.layout.work_arguments.get("x-single-active-consumer"):
+            return await channel.get(queue)
+        taken: list[Delivery] = []  # such a queue refuses a get
+        consumer = await channel.consume(queue, 1, taken.extend)
+        await self._clock.sleep(0.1)
+        await channel.cancel(consumer)
+        return taken[0] if taken else None
