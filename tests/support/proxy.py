@@ -147,9 +147,7 @@ class _Link:
 
     async def _dial(self):
         try:
-            await self.proxy._loop.create_connection(
-                lambda: self.broker, *amqp_address(self.proxy._broker_url)
-            )
+            await self.proxy._loop.create_connection(lambda: self.broker, *amqp_address(self.proxy._broker_url))
         except OSError:
             self._dialling = None
             self.cut()
@@ -219,9 +217,7 @@ class _End(asyncio.Protocol):
             # Closing without lingering sends RST instead of FIN.
             with suppress(OSError):
                 no_linger = struct.pack("ii", 1, 0)
-                self._transport.get_extra_info("socket").setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, no_linger
-                )
+                self._transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
             self._transport.abort()
 
     def _wake(self):

@@ -15,9 +15,7 @@ from tests.support.waiting import wait_until
 START_TIMEOUT = 150
 
 # Idle schedulers sleep instead of spinning, and nobody starts an epmd that the cluster would not stop.
-ERLANG_FLAGS = (
-    "+sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
-)
+ERLANG_FLAGS = "+sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 
 _BOOT_FINISHED = re.compile(r"completed with \d+ plugins|Server startup complete")
 

@@ -46,6 +46,4 @@ def _caller():
 
 
 def _gave_up(place, timeout, value):
-    return AssertionError(
-        f"still {value!r} after {timeout} s at {place.filename}:{place.lineno}: {place.line}"
-    )
+    return AssertionError(f"still {value!r} after {timeout} s at {place.filename}:{place.lineno}: {place.line}")
