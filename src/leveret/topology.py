@@ -27,11 +27,12 @@ LEVELS = math.ceil(math.log2(limits.DELAY_SECONDS / TICK))
 
 @dataclass(frozen=True)
 class Exchange:
-    """A durable exchange."""
+    """A durable exchange. With `auto_delete` it ends when the last binding from it does."""
 
     name: str
     type: str = "topic"
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    auto_delete: bool = False
 
     def __post_init__(self) -> None:
         check_name("an exchange's name", self.name)

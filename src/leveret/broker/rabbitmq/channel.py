@@ -63,8 +63,14 @@ class RabbitChannel(Channel):
 
     async def declare(self, declaration: Declaration) -> None:
         if isinstance(declaration, Exchange):
-            name, arguments = declaration.name, dict(declaration.arguments)
-            await self._ask(self._pika.exchange_declare, name, declaration.type, durable=True, arguments=arguments)
+            await self._ask(
+                self._pika.exchange_declare,
+                declaration.name,
+                declaration.type,
+                durable=True,
+                auto_delete=declaration.auto_delete,
+                arguments=dict(declaration.arguments),
+            )
         elif isinstance(declaration, Queue):
             await self._ask(
                 self._pika.queue_declare,
