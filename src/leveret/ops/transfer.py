@@ -1,0 +1,242 @@
+"""Read a queue in bulk, and move chosen messages: publish a copy, wait for a routed confirm, then ack.
+
+Whenever this stops, each message is in its queue, at its destination, or in both.
+"""
+
+import asyncio
+import math
+import tempfile
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
+
+from leveret.broker.interface import Channel
+from leveret.broker.message import Delivery, Message
+from leveret.clock import Clock, Signal, resolve
+from leveret.errors import InvalidMessage, LeveretError, PublishRefused, TargetMissing, Unroutable
+from leveret.sending.publisher import Publication, Publisher
+
+CHUNK = 4000  # messages asked of the broker at a time
+MEMORY_BYTES = 16 * 1024 * 1024  # the rest of a chunk waits in a temporary file
+BATCH = 250
+WINDOW = 4  # unconfirmed batches: a kill duplicates at most BATCH * WINDOW messages
+CONFIRM_SECONDS = 30
+PATIENCE = 5  # seconds of silence after which an empty queue is believed to have no more to send
+
+Batch = list[Delivery]
+
+
+async def read(
+    channel: Channel, queue: str, count: int, clock: Clock, *, patience: float = PATIENCE
+) -> AsyncGenerator[Batch]:
+    """Yield the first `count` messages in order; fewer if the others expire or someone else takes them.
+
+    Those that the caller does not ack stay hidden from everyone until the channel closes, which counts
+    as a delivery. Use it with `contextlib.aclosing`.
+    """
+    while count > 0:
+        wanted = min(count, CHUNK)
+        with tempfile.SpooledTemporaryFile() as overflow:
+            chunk = _Chunk(overflow)
+            # A consumer for each chunk: one that acks nothing gets no more than its prefetch.
+            consumer = await channel.consume(queue, wanted, chunk.add)
+            while len(chunk.deliveries) < wanted:
+                seen = len(chunk.deliveries)
+                await clock.wait(chunk.grown.next(), channel.closed, timeout=patience)
+                if chunk.error:
+                    raise LeveretError(f"large messages need room in {tempfile.gettempdir()}: {chunk.error}")
+                if len(chunk.deliveries) == seen and not (await channel.inspect(queue)).ready:
+                    break
+            await channel.cancel(consumer)
+            count = count - wanted if len(chunk.deliveries) == wanted else 0
+            while chunk.deliveries:
+                yield chunk.next_batch()
+
+
+class _Chunk:
+    def __init__(self, overflow: "tempfile.SpooledTemporaryFile[bytes]") -> None:
+        self.deliveries: deque[Delivery] = deque()
+        self.grown = Signal()
+        self.error: OSError | None = None
+        self._overflow = overflow
+        self._places: dict[int, tuple[int, int, int]] = {}
+        self._bytes = 0
+
+    def add(self, deliveries: Batch) -> None:
+        for each in deliveries:
+            self._bytes += len(each.body) + len(each.raw)
+            if self._bytes > MEMORY_BYTES and not self._overflow.closed:
+                self._put_aside(each)
+        self.deliveries += deliveries
+        self.grown.fire()
+
+    def next_batch(self) -> Batch:
+        batch: Batch = []
+        size = 0
+        while self.deliveries and len(batch) < BATCH and size < MEMORY_BYTES // WINDOW:
+            each = self.deliveries.popleft()
+            if place := self._places.get(each.tag):
+                self._overflow.seek(place[0])
+                each.raw, each.body = self._overflow.read(place[1]), self._overflow.read(place[2])
+            size += len(each.body) + len(each.raw)
+            batch.append(each)
+        return batch
+
+    def _put_aside(self, delivery: Delivery) -> None:
+        try:
+            self._overflow.rollover()
+            self._places[delivery.tag] = self._overflow.tell(), len(delivery.raw), len(delivery.body)
+            self._overflow.writelines((delivery.raw, delivery.body))
+        except OSError as error:
+            self.error = error
+        delivery.raw = delivery.body = b""
+
+
+@dataclass
+class Tally:
+    """How far a transfer has come. `refusals` counts, by cause, chosen messages that stay where they were."""
+
+    read: int = 0
+    moved: int = 0
+    refusals: Counter[str] = field(default_factory=Counter)
+
+
+async def publish_all(publisher: Publisher, messages: Iterable[Message], clock: Clock) -> list[BaseException | None]:
+    """Give None for each message that was routed and confirmed, and the error for each other."""
+
+    def done(index: int, error: BaseException | None) -> None:
+        results[index] = error
+        if len(results) == len(publications):
+            resolve(finished)
+
+    results: dict[int, BaseException | None] = {}
+    finished = asyncio.get_running_loop().create_future()
+    deadline = clock.now() + CONFIRM_SECONDS
+    publications = [Publication(each, True, partial(done, index), deadline) for index, each in enumerate(messages)]
+    try:
+        for publication in publications:
+            publisher.send(publication)
+        if publications:
+            await finished
+    except asyncio.CancelledError:
+        for publication in publications:
+            publisher.withdraw(publication)
+        raise
+    return [results[index] for index in range(len(publications))]
+
+
+async def transfer(
+    channel: Channel,
+    queue: str,
+    publisher: Publisher,
+    clock: Clock,
+    copy: Callable[[Delivery], Message | None],
+    *,
+    count: int | None = None,
+    limit: int | None = None,
+    rate: float | None = None,
+    before_ack: Callable[[Batch], Awaitable[object]] | None = None,
+    progress: Callable[[Tally], object] | None = None,
+    tally: Tally | None = None,
+    patience: float = PATIENCE,
+) -> Tally:
+    """Move messages from the first `count` of a queue; by default, from those that are ready now.
+
+    `copy` makes each one's replacement, as `envelope.cleaned_copy` does, or gives None to leave it. At most
+    `limit` are moved, and `rate` a second. `before_ack` gets each batch of originals whose copies are confirmed.
+    Pass a `tally` to add to it, or to know how far a failed transfer came.
+
+    A message stays, and is counted in `refusals`, if `copy` raises `InvalidMessage` or its copy is unroutable
+    or refused. Any other failure raises: a lost channel, a missing exchange, a full queue, a confirm 30 s late.
+    On an error or a cancel, copies on their way get a moment to be confirmed, so that few are duplicated.
+
+    Give it a channel of its own and close that afterwards: only then do the messages that stay come back.
+    """
+    tally = tally or Tally()
+    left = math.inf if limit is None else limit
+    moving: deque[asyncio.Task[None]] = deque()
+    pace = Pace(rate, clock)
+
+    async def move(originals: Batch, copies: list[Message]) -> None:
+        errors = await publish_all(publisher, copies, clock)
+        confirmed = [original for original, error in zip(originals, errors, strict=True) if error is None]
+        if confirmed and before_ack:
+            await before_ack(confirmed)
+        for original in confirmed:
+            channel.ack(original)
+        tally.moved += len(confirmed)
+        if progress:
+            progress(tally)
+        for error in filter(None, errors):
+            if isinstance(error, TargetMissing) or not isinstance(error, Unroutable | PublishRefused):
+                raise error
+            _count_refusal(tally, error)
+
+    async def wait_for_window(size: int) -> None:
+        while moving and (len(moving) > size or moving[0].done()):
+            await clock.wait(moving[0], channel.closed)
+            if not channel.is_open:
+                raise channel.closed.result()
+            moving.popleft().result()
+
+    if count is None:
+        count = (await channel.inspect(queue)).ready
+    try:
+        async with aclosing(read(channel, queue, count, clock, patience=patience)) as batches:
+            async for batch in batches:
+                originals, copies = [], []
+                for delivery in batch:
+                    tally.read += 1
+                    try:
+                        made = copy(delivery)
+                    except InvalidMessage as error:
+                        _count_refusal(tally, error)
+                        continue
+                    if made:
+                        originals.append(delivery)
+                        copies.append(made)
+                        if not (left := left - 1):
+                            break
+                for start in range(0, len(copies), pace.step):
+                    part = slice(start, start + pace.step)
+                    await wait_for_window(WINDOW - 1)
+                    await pace.wait(len(copies[part]))
+                    moving.append(asyncio.create_task(move(originals[part], copies[part])))
+                if progress:
+                    progress(tally)
+                if not left:
+                    break
+                await asyncio.sleep(0)  # let the copies go out
+        await wait_for_window(0)
+    finally:
+        if moving:
+            ended = asyncio.gather(*moving, return_exceptions=True)
+            await clock.wait(ended, channel.closed, timeout=2)
+            ended.cancel()
+            await asyncio.wait([ended])
+    await channel.inspect(queue)  # raises if the channel was lost with acks unsent
+    return tally
+
+
+class Pace:
+    """Spreads messages evenly at `rate` a second, `step` at a time, with no burst after a stall."""
+
+    def __init__(self, rate: float | None, clock: Clock) -> None:
+        self.step = max(1, min(BATCH, int(rate / 20))) if rate else BATCH
+        self._rate = rate
+        self._clock = clock
+        self._next = -math.inf
+
+    async def wait(self, messages: int) -> None:
+        if self._rate:
+            start = max(self._next, self._clock.now())
+            self._next = start + messages / self._rate
+            if start > self._clock.now():
+                await self._clock.sleep(start - self._clock.now())
+
+
+def _count_refusal(tally: Tally, error: BaseException) -> None:
+    cause = str(error)
+    tally.refusals[cause if cause in tally.refusals or len(tally.refusals) < 20 else "other causes"] += 1
