@@ -8,17 +8,19 @@ import math
 import tempfile
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from leveret.broker.interface import Channel
 from leveret.broker.message import Delivery, Message
 from leveret.clock import Clock, Signal, resolve
-from leveret.errors import InvalidMessage, LeveretError, PublishRefused, TargetMissing, Unroutable
+from leveret.errors import BrokerError, InvalidMessage, LeveretError, PublishRefused, TargetMissing, Unroutable
 from leveret.sending.publisher import Publication, Publisher
 
-CHUNK = 4000  # messages asked of the broker at a time
+CHUNK = 4000  # messages asked of the broker at a time, unless that would take too many consumers
+MOST_CHUNKS = 28  # a quorum queue takes back the messages of more than 32 consumers in no order
+MOST_PREFETCH = 65535
 MEMORY_BYTES = 16 * 1024 * 1024  # the rest of a chunk waits in a temporary file
 BATCH = 250
 WINDOW = 4  # unconfirmed batches: a kill duplicates at most BATCH * WINDOW messages
@@ -34,10 +36,12 @@ async def read(
     """Yield the first `count` messages in order; fewer if the others expire or someone else takes them.
 
     Those that the caller does not ack stay hidden from everyone until the channel closes, which counts
-    as a delivery. Use it with `contextlib.aclosing`.
+    as a delivery. A quorum queue puts them behind any that came back earlier, so it keeps its order only
+    if all of it is read. Use this with `contextlib.aclosing`.
     """
+    size = min(max(CHUNK, math.ceil(count / MOST_CHUNKS)), MOST_PREFETCH)
     while count > 0:
-        wanted = min(count, CHUNK)
+        wanted = min(count, size)
         with tempfile.SpooledTemporaryFile() as overflow:
             chunk = _Chunk(overflow)
             # A consumer for each chunk: one that acks nothing gets no more than its prefetch.
@@ -216,8 +220,21 @@ async def transfer(
             await clock.wait(ended, channel.closed, timeout=2)
             ended.cancel()
             await asyncio.wait([ended])
-    await channel.inspect(queue)  # raises if the channel was lost with acks unsent
+            with suppress(BrokerError):
+                await clock.wait(flushed := asyncio.create_task(_flush_acks(channel, queue)), timeout=2)
+                flushed.result() if flushed.done() else flushed.cancel()
+    if tally.moved:
+        await _flush_acks(channel, queue)
     return tally
+
+
+async def _flush_acks(channel: Channel, queue: str) -> None:
+    """A channel holds acks back while a quorum queue is busy, and forgets them if it closes.
+
+    Starting and cancelling a consumer wait for the queue: once until it has caught up, once for the held acks.
+    """
+    for _ in range(2):
+        await channel.cancel(await channel.consume(queue, 1, lambda _: None))
 
 
 class Pace:
