@@ -28,6 +28,8 @@ _MODULES = {
     "status": "status",
     "doctor": "doctor",
     "topology": "topology",
+    "asyncapi": "asyncapi",
+    "outbox": "outbox",
 }
 
 
