@@ -48,7 +48,7 @@ class Watchdog:
                 self._last_block_ended, self._blocked = time.monotonic(), False
 
     def _name_culprit(self) -> None:
-        for frame, line in traceback.walk_stack(sys._current_frames().get(self._loop_thread)):
+        for frame, line in reversed(list(traceback.walk_stack(sys._current_frames().get(self._loop_thread)))):
             if name := self._names.get(frame.f_code):
                 log.warning(
                     "the async handler %s is blocking the event loop, at %s:%d. That stops every other handler "

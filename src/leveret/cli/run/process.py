@@ -32,14 +32,12 @@ def run_workers(options: Options, line: int | None) -> None:
     try:
         process.run()
     except Exception as error:
-        # What fails before any work would fail again, so the supervisor need not try.
-        process.tell(hopeless=not process.has_consumed or isinstance(error, TopologyMismatch))
+        process.tell(stage="mismatch" if isinstance(error, TopologyMismatch) else "failed")
         raise
 
 
 class Process:
     def __init__(self, options: Options, line: socket.socket | None) -> None:
-        self.has_consumed = False
         self._options = options
         self._line = line
         self._workers: dict[str, Worker | None] = {}
@@ -93,8 +91,9 @@ class Process:
     async def _work(self, service: Service) -> None:
         async with service.starting(self._options.url, grace=self._options.grace) as worker:
             self._workers[service.name] = worker
+            self.tell(stage="started")
             await worker.wait_until_consuming(None)
-            self.has_consumed = True
+            self.tell(stage="consuming")
             log.info("%s is consuming from %s", service.name, " and ".join(service.definition.queues()))
             await asyncio.Event().wait()
 

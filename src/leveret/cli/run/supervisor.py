@@ -22,6 +22,9 @@ log = logging.getLogger("leveret")
 
 CHILD_LINE = "LEVERET_SUPERVISOR_FD"
 STABLE_AFTER = 10
+LONGEST_DELAY = 30
+# Finding a message that kills its worker takes several restarts, and the queue waits meanwhile.
+LONGEST_DELAY_AFTER_CRASH = 1
 SILENT_AFTER = 10
 
 
@@ -32,6 +35,8 @@ class Supervisor:
         self._reload = reload
         self._clock = Clock()
         self._healths: dict[int, tuple[Health, float]] = {}
+        self._stages: dict[int, str] = {}
+        self._has_consumed = False
         self._exit_code = 0
         self._stop: asyncio.Future[None]
         self._restart: asyncio.Future[None]
@@ -45,7 +50,7 @@ class Supervisor:
         async with serving_probes(self._options.http, self._health):
             while not self._stop.done():
                 await asyncio.gather(*(self._keep(number) for number in range(1, self._count + 1)))
-                self._restart = loop.create_future()
+                self._restart, self._has_consumed = loop.create_future(), False
         if watching:
             watching.cancel()
         return self._exit_code
@@ -56,11 +61,13 @@ class Supervisor:
         self._stop.set_result(None)
 
     async def _keep(self, number: int) -> None:
-        # Short, since finding a message that kills its worker takes several restarts.
-        delays = backoff(0.1, 5)
+        delays = backoff(0.1, LONGEST_DELAY)
         while not (self._stop.done() or self._restart.done()):
             started = self._clock.now()
-            code, hopeless = await self._run_child(number)
+            code = await self._run_child(number)
+            stage = self._stages.pop(number, None)
+            # Once any worker has consumed, the settings are right, and a failed start may be a passing outage.
+            hopeless = stage == "mismatch" or (stage in (None, "failed") and not self._has_consumed)
             if self._stop.done():
                 self._exit_code = self._exit_code or (0 if code in (0, -signal.SIGTERM) else 1)
             elif hopeless and self._reload:
@@ -71,13 +78,15 @@ class Supervisor:
                 self._stop.set_result(None)
             elif not self._restart.done():
                 if self._clock.now() - started > STABLE_AFTER:
-                    delays = backoff(0.1, 5)
+                    delays = backoff(0.1, LONGEST_DELAY)
                 delay = next(delays)
+                if stage in ("started", "consuming"):
+                    delay = min(delay, LONGEST_DELAY_AFTER_CRASH)
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
                 log.error("worker %d %s; restarting it in %.1f s", number, how, delay)
                 await self._clock.wait(self._stop, self._restart, timeout=delay)
 
-    async def _run_child(self, number: int) -> tuple[int, bool]:
+    async def _run_child(self, number: int) -> int:
         ours, theirs = socket.socketpair()
         with theirs:
             child = await asyncio.create_subprocess_exec(
@@ -96,21 +105,20 @@ class Supervisor:
                 child.kill()
         code = await ended
         await self._clock.wait(listening, timeout=0.2)  # a process that the child forked may hold its end open
-        hopeless = listening.done() and listening.result()
         listening.cancel()
         writer.close()
         self._healths.pop(number, None)
-        return code, hopeless
+        return code
 
-    async def _listen(self, number: int, reader: asyncio.StreamReader) -> bool:
-        """Follow a child's health, and say whether it thinks that a restart is hopeless."""
+    async def _listen(self, number: int, reader: asyncio.StreamReader) -> None:
         with suppress(OSError, ValueError):
             async for line in reader:
                 news = json.loads(line)
-                if "hopeless" in news:
-                    return bool(news["hopeless"])
-                self._healths[number] = Health(*news["health"]), self._clock.now()
-        return False
+                if "stage" in news:
+                    self._stages[number] = news["stage"]
+                    self._has_consumed |= news["stage"] == "consuming"
+                else:
+                    self._healths[number] = Health(*news["health"]), self._clock.now()
 
     async def _health(self) -> Health:
         if self._stop.done():
