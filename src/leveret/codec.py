@@ -4,7 +4,7 @@ import codecs
 import io
 import zlib
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -85,7 +85,7 @@ class Decoder:
         self._from_json: Callable[[bytes], Any]
         self._from_builtins: Callable[[Any], Any]
         if adapter := _pydantic_adapter(payload_type):
-            self._from_json, self._from_builtins = adapter.validate_json, adapter.validate_python
+            self._from_json, self._from_builtins = adapter.validate_json, partial(_validate_model, adapter)
         else:
             self._from_json = msgspec.json.Decoder(payload_type, dec_hook=_nested_model).decode
             self._from_builtins = lambda plain: msgspec.convert(
@@ -125,6 +125,8 @@ class Decoder:
             raise Undecodable(f"the body is not CBOR: {error}" if body else "the body is empty") from None
         if stream.tell() < len(body):
             raise Undecodable(f"the body is not CBOR: more follows the value, at byte {stream.tell()}")
+        if self.payload_type is msgspec.Raw:  # it keeps JSON's own text, and CBOR has none
+            return plain
         try:
             return self._from_builtins(plain)
         except Exception as error:
@@ -159,7 +161,16 @@ def _pydantic_adapter(payload_type: Any) -> Any:
 
 
 def _nested_model(kind: Any, plain: Any) -> Any:
-    return plain if kind is object else kind.__pydantic_validator__.validate_python(plain)
+    return plain if kind is object else _validate_model(kind.__pydantic_validator__, plain)
+
+
+def _validate_model(validator: Any, plain: Any) -> Any:
+    try:
+        return validator.validate_python(plain)
+    except ValueError:
+        from pydantic_core import to_json
+
+        return validator.validate_json(to_json(plain))  # a strict model takes a date as text only from JSON
 
 
 @lru_cache(maxsize=256)
