@@ -1,0 +1,161 @@
+"""Faults of a whole node, on a broker of this file's own."""
+
+import asyncio
+import ssl
+from contextlib import contextmanager
+
+import pytest
+import trustme
+
+from leveret import (
+    AccessRefused,
+    Client,
+    Context,
+    DeadLetter,
+    Policy,
+    PublishRefused,
+    PublishTimeout,
+    Requeue,
+    Service,
+)
+from tests.support.bus import Outcomes
+from tests.support.rabbit import Cluster, Tls
+from tests.support.vhost import Vhost
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.broker
+
+
+@pytest.fixture(scope="module")
+def certificates(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    server = authority.issue_cert("localhost")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    server.cert_chain_pems[0].write_to_path(folder / "server.pem")
+    server.private_key_pem.write_to_path(folder / "server.key")
+    authority.issue_cert("client.test").private_key_and_cert_chain_pem.write_to_path(folder / "client.pem")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def node(certificates):
+    files = (certificates / name for name in ("ca.pem", "server.pem", "server.key"))
+    with Cluster(config="max_message_size = 1048576", tls=Tls(*files, require_client_cert=True)) as cluster:
+        yield cluster.nodes[0]
+
+
+@pytest.fixture
+def vhost(node):
+    with Vhost(node.url) as vhost:
+        yield vhost
+
+
+def billing(**options):
+    service = Service("billing", **options)
+
+    @service.event("Usage")
+    async def charge(body: dict, ctx: Context):
+        if body.get("dead"):
+            raise DeadLetter
+        if body.get("delay") and ctx.attempt == 1:
+            raise Requeue(delay=body["delay"])
+        if body.get("relay"):
+            ctx.publish({}, "Line")
+
+    return service, Outcomes(service)
+
+
+@contextmanager
+def memory_alarm(node):
+    node.ctl("set_vm_memory_high_watermark", "0")
+    try:
+        yield
+    finally:
+        node.ctl("set_vm_memory_high_watermark", "0.4")
+
+
+async def test_tls_verifies_and_takes_a_private_ca_and_a_client_certificate(node, certificates):
+    ca, client = f"cacertfile={certificates}/ca.pem", f"certfile={certificates}/client.pem"
+    by_name, by_address = (f"amqps://guest:guest@{host}:{node.tls_port}/" for host in ("localhost", "127.0.0.1"))
+    for url, cause in {
+        f"{by_name}?{client}": "did not verify",
+        f"{by_address}?{ca}&{client}": "mismatch",
+        f"{by_name}?{ca}": "client certificate",
+    }.items():
+        with pytest.raises(AccessRefused, match=cause):
+            async with Client(url):
+                pass
+    context = ssl.create_default_context(cafile=certificates / "ca.pem")
+    context.load_cert_chain(certificates / "client.pem")
+    service, outcomes = billing()
+    renamed = f"{by_address}?{ca}&{client}&server_name_indication=localhost"
+    async with service.running(renamed), Client(by_name, tls=context) as bus:
+        await asyncio.to_thread(node.ctl, "close_all_connections", "test")
+        await bus.publish({"pad": "x" * 500_000}, "Usage")
+        await outcomes.reach("handled")
+
+
+async def test_a_body_past_the_brokers_limit_fails_alone(vhost):
+    service, outcomes = billing()
+    async with service.running(vhost.url), Client(vhost.url) as bus:
+        publishes = [bus.publish({"pad": "x" * (2**21 if n == 5 else 1)}, "Usage") for n in range(11)]
+        answers = await asyncio.gather(*publishes, return_exceptions=True)
+        refused = answers.pop(5)
+        assert isinstance(refused, PublishRefused)
+        assert "larger than configured max size" in str(refused)
+        await until(lambda: {report.id for report in outcomes} == set(answers))
+
+
+async def test_an_alarm_is_named_and_stops_neither_consuming_nor_closing(node, vhost):
+    service, outcomes = billing()
+    async with Client(vhost.url) as bus:
+        async with service.running(vhost.url):
+            pass
+        await bus.publish_many([{"relay": True}] + [{}] * 100, "Usage")
+        with memory_alarm(node):
+            with pytest.raises(PublishTimeout, match=r"alarm \(low on memory\)\. It may have arrived"):
+                await bus.publish({}, "Other", timeout=1)
+            with pytest.raises(PublishTimeout, match=r"alarm.*It was never sent"):
+                await bus.publish({}, "Other", timeout=0.1)
+            assert "alarm" in (await bus.health()).reason
+            async with service.running(vhost.url) as worker:
+                await outcomes.reach("handled", 100)
+                assert "alarm" in (await worker.health()).reason
+            await until(lambda: vhost.depth("billing.events") == 1)
+        await bus.publish({}, "Other")
+        await until(bus.health)
+
+
+async def test_work_delays_and_dead_letters_survive_a_killed_broker(node, vhost):
+    service, outcomes = billing()
+    async with service.running(vhost.url), Client(vhost.url) as bus:
+        await bus.publish_many([{"dead": True}] * 10 + [{"delay": 4}] * 10 + [{"delay": 2}], "Usage")
+        await outcomes.reach("handled")  # RabbitMQ 4.0 can lose a whole queue that is killed in its first second
+        node.kill()
+        during = asyncio.ensure_future(bus.publish_many([{}] * 10, "Usage"))
+        await asyncio.to_thread(node.start)
+        await during
+        await until(lambda: len({report.id for report in outcomes.of("handled")}) == 21, timeout=60)
+    assert len({properties.message_id for _, properties, _ in vhost.drain("billing.dead")}) == 10
+
+
+async def test_a_handler_that_outlasts_the_ack_timeout_is_not_repeated_for_ever(caplog):
+    service, runs = Service("billing", policy=Policy(timeout=3600)), []
+
+    @service.event("Usage")
+    async def charge(body: dict, ctx: Context):
+        runs.append(body)
+        if body:
+            await until(lambda: not ctx._delivery.channel.is_open, timeout=60)
+
+    outcomes = Outcomes(service)
+    with Cluster(config="consumer_timeout = 1000") as cluster:
+        cluster.nodes[0].ctl("eval", "application:set_env(rabbit, channel_tick_interval, 200).")
+        async with service.running(cluster.urls[0]), Client(cluster.urls[0]) as bus:
+            await bus.publish({"slow": True}, "Usage")
+            [report] = await outcomes.reach("dead", timeout=90)
+            await bus.publish({}, "Usage")
+            await outcomes.reach("handled")
+    assert report.reason == "timeout"
+    assert "ack timeout" in caplog.text
+    assert len(runs) <= 8

@@ -1,0 +1,238 @@
+import asyncio
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from leveret import (
+    CallTimeout,
+    Client,
+    CommandError,
+    Context,
+    DeadLetter,
+    Drop,
+    Policy,
+    Requeue,
+    Service,
+    Unroutable,
+)
+from leveret.errors import InvalidPayload
+from tests.support.bus import Outcomes, depth, put, raw_message, take
+from tests.support.waiting import until
+
+
+@dataclass
+class Ask:
+    what: str = "price"
+
+
+@dataclass
+class Quote:
+    price: int
+
+
+class NoCredit(CommandError):
+    pass
+
+
+def pricing(**options):
+    service, runs = Service("pricing", policy=Policy(requeue_delays=(0,)), **options), []
+    failures = {
+        "error": NoCredit("over the limit"),
+        "drop": Drop("closed"),
+        "dead": DeadLetter("no"),
+        "bug": KeyError(1),
+    }
+
+    @service.command("Quote")
+    async def quote(ask: Ask, ctx: Context):
+        runs.append(ask.what)
+        if ask.what in failures:
+            raise failures[ask.what]
+        if ask.what == "later" and ctx.attempt == 1:
+            raise Requeue
+        if ask.what == "lost output":
+            ctx.send("nobody.Listens")
+        return {"none": None, "object": object()}.get(ask.what, Quote(3))
+
+    return service, Outcomes(service), runs
+
+
+@pytest.mark.parametrize("format", ["json", "cbor"])
+async def test_results(url, format):
+    async with pricing()[0].running(url), Client(url, format=format) as bus:
+        assert await bus.call("pricing.Quote", Ask(), result=Quote) == Quote(3)
+        assert await bus.call("pricing.Quote", Ask("later")) == {"price": 3}
+        assert await bus.call("pricing.Quote", Ask("none")) is None
+        with pytest.raises(InvalidPayload, match="does not fit int"):
+            await bus.call("pricing.Quote", Ask(), result=int)
+
+
+@pytest.mark.parametrize(
+    ("ask", "kind", "text", "runs", "dead"),
+    [
+        (Ask("error"), "NoCredit", "over the limit", 1, 0),
+        (Ask("drop"), "Drop", "closed", 1, 0),
+        (Ask("dead"), "DeadLetter", "no", 1, 1),
+        (Ask("bug"), "KeyError", "1", 2, 1),
+        (Ask("object"), "InvalidMessage", "cannot encode", 1, 1),
+        (Ask("lost output"), "Unroutable", "nobody.Listens", 1, 1),
+        ({"what": 5}, "InvalidPayload", "$.what", 0, 1),
+        (b"{", "Undecodable", "not JSON", 0, 1),
+    ],
+    ids=str,
+)
+async def test_a_caller_never_waits_in_vain(url, ask, kind, text, runs, dead):
+    service, _, ran = pricing()
+    async with service.running(url), Client(url) as bus:
+        with pytest.raises(CommandError) as caught:
+            await bus.call("pricing.Quote", ask)
+    assert (caught.value.type, len(ran), await depth(url, "pricing.dead")) == (kind, runs, dead)
+    assert text in caught.value.message
+    assert "Traceback" not in caught.value.message
+
+
+async def test_a_command_that_no_service_takes_fails_at_once(url):
+    async with pricing()[0].running(url), Client(url) as bus:
+        for attempt in (bus.call, bus.send):
+            with pytest.raises(Unroutable, match=r"pricing\.Qoute"):
+                await attempt("pricing.Qoute", Ask())
+
+
+async def test_a_sent_command_runs_and_so_does_one_without_reply_to(url):
+    service, outcomes, _ = pricing()
+    async with service.running(url), Client(url) as bus:
+        await bus.send("pricing.Quote", Ask())
+        await put(url, raw_message("commands", "pricing.Quote", reply_to=""))
+        await outcomes.reach("handled", 2)
+
+
+async def test_the_wire_format(vhost):
+    async with pricing()[0].running(vhost.url), Client(vhost.url) as bus:
+        vhost.channel().queue_declare("spy", exclusive=True)
+        vhost.channel().queue_bind("spy", "commands", "#")
+        id = await bus.send("pricing.Quote", Ask("error"), reply_to="shop.Quoted")
+        await until(lambda: vhost.depth("spy") == 2)
+    (_, command, _), (method, result, body) = vhost.drain("spy")
+    assert (command.reply_to, command.correlation_id, command.expiration) == ("shop.Quoted", id, None)
+    assert (method.routing_key, result.reply_to, result.correlation_id) == ("shop.Quoted", None, id)
+    assert (result.headers, result.delivery_mode) == ({"status": "error", "conversation_id": id}, 2)
+    assert json.loads(body) == {"type": "NoCredit", "message": "over the limit"}
+
+
+async def test_a_command_past_its_deadline_is_dropped_unrun(url):
+    service, outcomes, runs = pricing()
+    async with service.running(url):
+        pass
+    async with Client(url) as bus:
+        with pytest.raises(CallTimeout, match=r"pricing\.Quote"):
+            await bus.call("pricing.Quote", Ask("late"), timeout=1)
+        async with service.running(url):
+            assert await bus.call("pricing.Quote", Ask()) == {"price": 3}
+            [report] = await outcomes.reach("dropped")
+    assert runs == ["price"]
+    assert "deadline" in str(report.error)
+
+
+def gated(**options):
+    service, gate, running = Service("slow", **options), asyncio.Event(), []
+
+    @service.command("Echo")
+    async def echo(number: int):
+        running.append(number)
+        await gate.wait()
+        return number
+
+    return service, gate, running
+
+
+async def test_calls_run_at_once_and_late_results_meet_no_other_call(url):
+    service, gate, running = gated()
+    async with service.running(url), Client(url) as bus:
+        abandoned = asyncio.create_task(bus.call("slow.Echo", -1))
+        await until(lambda: running)
+        abandoned.cancel()
+        calls = asyncio.gather(*(bus.call("slow.Echo", number) for number in range(10)))
+        await until(lambda: len(running) == 11)
+        gate.set()
+        assert await calls == list(range(10))
+        assert not bus._sender()._results.pending
+
+
+@pytest.mark.parametrize("fault", ["cut", "cut_clients"])
+async def test_a_pending_call_survives_a_reconnect(vhost, proxy, fault):
+    service, gate, running = gated()
+    async with service.running(vhost.url) as worker, Client(f"{proxy.url}?heartbeat=1") as bus:
+        call = asyncio.create_task(bus.call("slow.Echo", 1))
+        await until(lambda: running and not bus._sender().publisher.count)
+        getattr(proxy, fault)()
+        gate.set()
+        await until(lambda: worker.counts["handled"])
+        assert (await call, await bus.call("slow.Echo", 2), running) == (1, 2, [1, 2])
+
+
+async def test_a_caller_that_has_gone_holds_nothing_up_and_leaves_no_queue(vhost):
+    service, gate, running = gated()
+    async with service.running(vhost.url) as worker:
+        async with Client(vhost.url) as bus:
+            call = asyncio.create_task(bus.call("slow.Echo", 1))
+            await until(lambda: running)
+            [queue] = await until(lambda: [name for name in vhost.queues() if ".results." in name])
+            assert vhost.api("GET", f"queues/{{vhost}}/{queue}")["arguments"]["x-expires"] == 60_000
+            call.cancel()
+        gate.set()
+        await until(lambda: worker.counts["handled"] and queue not in vhost.queues())
+
+
+async def test_the_durable_style_reaches_whichever_worker_is_alive(url):
+    shop, results = Service("shop"), {}
+
+    @shop.event("Order")
+    def order(ask: Ask, ctx: Context):
+        ctx.send("pricing.Quote", ask, reply_to="Quoted", correlation_id=ask.what)
+        ctx.send("pricing.Quote", ask, reply_to="SuccessOnly")
+
+    @shop.result("Quoted")
+    def quoted(result: Quote | CommandError, ctx: Context):
+        results[ctx.correlation_id] = (getattr(result, "type", result), ctx.conversation_id)
+
+    @shop.result("SuccessOnly")
+    def success_only(result: Quote): ...
+
+    prices, _, _ = pricing()
+    async with prices.running(url):
+        pass
+    async with shop.running(url) as first, Client(url) as bus:
+        ids = await bus.publish_many([Ask(), Ask("error")], "Order")
+        await until(lambda: first.counts["handled"] == 2)
+    async with prices.running(url), shop.running(url):
+        await until(lambda: len(results) == 2)
+        [letter] = await take(url, "shop.dead")
+    assert results == {"price": (Quote(3), ids[0]), "error": ("NoCredit", ids[1])}
+    assert "NoCredit: over the limit" in letter.headers["leveret-error"]
+
+
+async def test_a_misspelt_reply_to_is_an_error(memory_url):
+    shop = Service("shop", policy=Policy(unexpected_requeues=0))
+
+    @shop.event("Order")
+    def order(ask: Ask, ctx: Context):
+        ctx.send("pricing.Quote", ask, reply_to="Qouted")
+
+    outcomes = Outcomes(shop)
+    async with shop.running(memory_url), Client(memory_url) as bus:
+        await bus.publish(Ask(), "Order")
+        assert "@service.result('Qouted')" in str((await outcomes.reach("dead"))[0].error)
+
+
+async def test_nested_calls_do_not_hang_a_busy_worker(url):
+    service, conversations = Service("maths", concurrency=2), set()
+
+    @service.command("Factorial")
+    async def factorial(number: int, ctx: Context):
+        conversations.add(ctx.conversation_id)
+        return number * await ctx.call("maths.Factorial", number - 1, result=int) if number > 1 else 1
+
+    async with service.running(url), Client(url) as bus:
+        assert await asyncio.gather(*(bus.call("maths.Factorial", 3) for _ in range(20))) == [6] * 20
+    assert len(conversations) == 20
