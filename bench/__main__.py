@@ -17,6 +17,7 @@ from pathlib import Path
 import trustme
 
 from bench import RESULTS, jobs, report
+from bench.field import EVERYONE
 from bench.lab import Lab
 from bench.results import Result
 from tests.support.install import ensure_rabbitmq
@@ -25,6 +26,7 @@ from tests.support.ports import LOOPBACK
 from tests.support.rabbit import Cluster, Tls
 
 PREFERRED_RABBITMQ = "4.3"
+LIBRARIES = [each.library for each in EVERYONE]
 
 
 def main():
@@ -52,7 +54,7 @@ def _options():
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(jobs.names())}; all by default")
     parser.add_argument("--quick", action="store_true", help="small sizes, once: shows that jobs work, not how fast")
     parser.add_argument("--repeats", type=int, help="runs to take the median of (default 3)")
-    parser.add_argument("--only", action="append", default=[], metavar="CONTENDER", help="leave out the other ones")
+    parser.add_argument("--only", action="append", default=[], choices=LIBRARIES, help="leave out other libraries")
     parser.add_argument("--url", help="use this throwaway broker, with its management API, instead of starting one")
     parser.add_argument("--output", type=Path, default=RESULTS, help="where the JSON goes")
     options = parser.parse_args()

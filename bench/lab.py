@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import ROOT
-from bench.memory import peak_mb
 from bench.results import median_of
+from bench.usage import peak_mb
 from tests.support.vhost import Vhost
 
 
@@ -23,12 +23,15 @@ class Lab:
     version: str
     quick: bool = False
     repeats: int = 3
-    only: tuple[str, ...] = ()  # contenders to keep; all of them if empty
+    only: tuple[str, ...] = ()  # libraries to keep; all of them if empty
     tls_port: int | None = None
     tls_ca: Path | None = None
 
     def size(self, full, quick):
         return quick if self.quick else full
+
+    def includes(self, library):
+        return not self.only or library in self.only
 
     def vhost(self):
         """A context manager: an empty virtual host, deleted afterwards."""
@@ -78,6 +81,10 @@ class Process:
     def peak_mb(self):
         """Only while it runs."""
         return peak_mb(self.popen.pid)
+
+    def check_running(self):
+        if self.popen.poll() is not None:
+            raise self.failure()
 
     def read_line(self):
         if line := self.popen.stdout.readline():

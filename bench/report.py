@@ -6,7 +6,9 @@ from itertools import groupby
 
 from bench.results import FIGURES, Result, Target
 
-HEADINGS = dict(zip(FIGURES, ("msg/s", "CPU µs/msg", "p50 ms", "p99 ms", "peak MB", "seconds"), strict=True))
+HEADINGS = dict(
+    zip(FIGURES, ("msg/s", "CPU µs/msg", "p50 ms", "p99 ms", "peak MB", "added MB", "seconds"), strict=True)
+)
 
 
 def number(value):

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field, replace
 
-FIGURES = ("rate", "cpu_us", "p50_ms", "p99_ms", "peak_mb", "seconds")
+FIGURES = ("rate", "cpu_us", "p50_ms", "p99_ms", "peak_mb", "added_mb", "seconds")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Result:
     p50_ms: float | None = None
     p99_ms: float | None = None
     peak_mb: float | None = None
+    added_mb: float | None = None  # how much of the peak came after start-up
     seconds: float | None = None
     note: str = ""
     error: str = ""
@@ -67,3 +68,22 @@ def ratio(ours, theirs, figure="rate"):
 def percentile(values, percent):
     """By nearest rank, so the answer is a value that occurred."""
     return sorted(values)[max(math.ceil(len(values) * percent / 100) - 1, 0)]
+
+
+def against(results, peer, figure="rate", ours="leveret", **bound):
+    """The target for Leveret's figure over a peer's, given one case's results by contender.
+
+    It is a list, which is empty if either of the two was left out of the run.
+    """
+    if ours not in results or peer not in results:
+        return []
+    name = {"cpu_us": "CPU", "seconds": "time"}.get(figure, figure.removesuffix("_ms"))
+    what = f"{name} against {peer}" if ours == "leveret" else f"{ours}: {name} against {peer}"
+    return [Target(results[ours].case, what, ratio(results[ours], results[peer], figure), **bound)]
+
+
+def leads(results):
+    """Like `against`, for a rate ahead of the fastest peer's."""
+    peers = [name for name in results if name != "leveret"]
+    fastest = max(peers, key=lambda name: results[name].rate or 0, default=None)
+    return [replace(each, what=f"{each.what}, the fastest peer") for each in against(results, fastest, at_least=1)]
