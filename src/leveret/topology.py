@@ -6,7 +6,7 @@ Brokers refuse to redeclare a queue with other arguments, so names and arguments
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from leveret import limits
 from leveret.errors import UsageError, check_count
@@ -20,6 +20,7 @@ WORK_DELIVERY_LIMIT = 1000
 NO_DELIVERY_LIMIT = 2**31 - 1
 
 SUSPECTS_KEY = "suspects"
+MOVED_SUFFIX = ".leveret-moved"  # of the exchange through which a migration fills a queue
 
 TICK = 0.5
 LEVELS = math.ceil(math.log2(limits.DELAY_SECONDS / TICK))
@@ -131,7 +132,8 @@ class Layout:
         self.dead = f"{service}.dead"
         self.suspects = f"{service}.suspects"
         self.back = f"{service}.back"
-        self.private_exchanges = frozenset(self._level_exchange(level) for level in range(-1, LEVELS))
+        ladder = [self._level_exchange(level) for level in range(-1, LEVELS)]
+        self.private_exchanges = frozenset([*ladder, *(self.queue(lane) + MOVED_SUFFIX for lane in get_args(Lane))])
         self.work_arguments = self._merged(queue_arguments or {})
 
     def queue(self, lane: Lane) -> str:

@@ -57,6 +57,10 @@ class Channel(ABC):
     async def inspect(self, queue: str) -> QueueState: ...
 
     @abstractmethod
+    async def inspect_exchange(self, name: str) -> None:
+        """Raises `NotFound` if there is no such exchange."""
+
+    @abstractmethod
     async def consume(
         self, queue: str, prefetch: int, receiver: Receiver, arguments: Mapping[str, Any] | None = None
     ) -> str:

@@ -49,7 +49,7 @@ def open_inventory(url: Url = None, tls: ssl.SSLContext | None = None) -> Invent
         return EmbeddedInventory(broker.bus)
     if not isinstance(broker, RabbitBroker):
         raise ManagementUnavailable(f"{broker.address} has no management API")
-    nodes = broker._nodes
+    nodes = broker.parameters
     first = nodes[0]
     login = getattr(first.credentials, "username", ""), getattr(first.credentials, "password", "")
     if configured := os.environ.get(URL_VARIABLE, "").strip():

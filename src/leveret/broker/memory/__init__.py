@@ -114,7 +114,11 @@ class MemoryChannel(Channel):
     async def inspect(self, queue: str) -> QueueState:
         with self._operation():
             found = self._bus.queue(queue)
-            return QueueState(len(found.ready), len(found.consumers))
+            return QueueState(len(found.ready), found.consumer_count)
+
+    async def inspect_exchange(self, name: str) -> None:
+        with self._operation():
+            self._bus.exchange(name)
 
     async def consume(
         self, queue: str, prefetch: int, receiver: Receiver, arguments: Mapping[str, Any] | None = None
@@ -138,6 +142,8 @@ class MemoryChannel(Channel):
 
         with self._operation():
             source, consumer = self._bus.queue(queue), Consumer(prefetch, push, cancelled)
+            if source.is_stream and (arguments or {}).get("x-stream-offset") != "first":
+                consumer.offset = len(source.ready)
             name = next(self._consumer_names)
             self._consumers[name] = (source, consumer)
             source.consumers.append(consumer)
@@ -155,6 +161,8 @@ class MemoryChannel(Channel):
         await asyncio.sleep(0)  # a loop of gets must not starve other tasks
         with self._operation():
             source = self._bus.queue(queue)
+            if source.is_stream:
+                raise BrokerError(f"the stream {queue!r} can only be consumed")
             return self._deliver(source, heapq.heappop(source.ready), None) if source.ready else None
 
     def ack(self, delivery: Delivery) -> None:
@@ -187,7 +195,9 @@ class MemoryChannel(Channel):
             touched = {each[0] for each in self._consumers.values()} | {each[0] for each in self._unsettled.values()}
             for queue, consumer in self._consumers.values():
                 queue.consumers.remove(consumer)
-            for queue, stored, _ in self._unsettled.values():
+            for queue, stored, holder in self._unsettled.values():
+                queue.let_go(holder or self)
+                queue.unacked -= 1
                 self._bus.give_back(queue, stored)
             self._consumers.clear()
             self._unsettled.clear()
@@ -203,7 +213,9 @@ class MemoryChannel(Channel):
     def _deliver(self, queue: StoredQueue, stored: Stored, consumer: Consumer | None) -> Delivery:
         tag, message = next(self._tags), stored.message
         self._unsettled[tag] = (queue, stored, consumer)
-        counted = stored.returns and queue.arguments.get("x-queue-type") == "quorum"
+        queue.unacked += 1
+        queue.holders[consumer or self] += 1
+        counted = stored.returns and queue.is_quorum
         raw = with_header(message, b"x-delivery-count", stored.returns) if counted else message.raw
         return Delivery(message.exchange, message.key, raw, message.body, self, queue.name, tag, stored.returns > 0)
 
@@ -211,6 +223,8 @@ class MemoryChannel(Channel):
         with self._bus.lock:
             if tag in self._unsettled:
                 queue, stored, consumer = self._unsettled.pop(tag)
+                queue.let_go(consumer or self)
+                queue.unacked -= 1
                 fate(queue, stored)
                 if consumer:
                     consumer.room += 1

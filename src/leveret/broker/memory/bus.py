@@ -6,7 +6,7 @@ Callers hold `Bus.lock`, since connections may live on different threads.
 import heapq
 import math
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from leveret import keys
 from leveret.broker import properties
 from leveret.broker.message import Message
 from leveret.clock import Clock
-from leveret.errors import NotFound, TopologyMismatch
+from leveret.errors import BrokerError, NotFound, TopologyMismatch
 from leveret.topology import Binding, Declaration, Exchange, Queue, Route
 
 
@@ -34,6 +34,7 @@ class Consumer:
     room: int
     push: Callable[["Consumer", "StoredQueue", Stored], None]
     cancelled: Callable[[], None]
+    offset: int = 0  # in a stream, of the next message
 
 
 class StoredQueue:
@@ -43,7 +44,26 @@ class StoredQueue:
         self.arguments = declared.arguments
         self.owner = owner if declared.exclusive else None
         self.ready: list[Stored] = []  # a heap, so that a returned message takes its old place
+        self.unacked = 0
         self.consumers: deque[Consumer] = deque()
+        self.holders: Counter[object] = Counter()  # unacked messages, by consumer or by channel that got them
+        self.is_quorum = self.arguments.get("x-queue-type") == "quorum"
+        # A stream's messages stay in `ready` for good, and each consumer reads them from its own offset.
+        self.is_stream = self.arguments.get("x-queue-type") == "stream"
+
+    @property
+    def unacked(self) -> int:
+        return self.holders.total()
+
+    @property
+    def consumer_count(self) -> int:
+        """A quorum queue also counts those that have stopped but still hold messages."""
+        return len({*self.consumers, *self.holders}) if self.is_quorum else len(self.consumers)
+
+    def let_go(self, holder: object) -> None:
+        self.holders[holder] -= 1
+        if not self.holders[holder]:
+            del self.holders[holder]
 
 
 class Bus:
@@ -64,6 +84,8 @@ class Bus:
             _compare("exchange", current.name, {"type": current.type, **current.arguments}, wanted)
         elif isinstance(declaration, Queue):
             queue = self.queues.setdefault(declaration.name, StoredQueue(declaration, owner))
+            if queue.owner not in (None, owner):
+                raise BrokerError(f"cannot obtain exclusive access to locked queue {queue.name!r}")
             _compare("queue", queue.name, queue.arguments, declaration.arguments)
         else:
             self.exchange(declaration.binding.exchange)
@@ -107,6 +129,12 @@ class Bus:
         return bool(names), all(accepted)
 
     def dispatch(self, queue: StoredQueue) -> None:
+        if queue.is_stream:
+            for reader in queue.consumers:
+                for stored in queue.ready[reader.offset : reader.offset + reader.room]:
+                    reader.room, reader.offset = reader.room - 1, reader.offset + 1
+                    reader.push(reader, queue, stored)
+            return
         consumers, full = queue.consumers, 0
         only_first = queue.arguments.get("x-single-active-consumer")
         while queue.ready and full < len(consumers):
@@ -123,6 +151,8 @@ class Bus:
             self._expire_by(queue.ready[0].expires)
 
     def give_back(self, queue: StoredQueue, stored: Stored) -> None:
+        if queue.is_stream:
+            return
         stored.returns += 1
         if stored.returns > queue.arguments.get("x-delivery-limit", math.inf):
             self.dead_letter(queue, stored, "delivery_limit")
@@ -166,7 +196,7 @@ class Bus:
                 return False
             self.dead_letter(queue, heapq.heappop(queue.ready), "maxlen")
         ttl = queue.arguments.get("x-message-ttl", math.inf)
-        if (expiration := message.fields[properties.EXPIRATION]) and expiration.isdigit():
+        if (expiration := message.fields[properties.EXPIRATION]) and expiration.isdigit() and not queue.is_stream:
             ttl = min(ttl, int(expiration))
         heapq.heappush(queue.ready, Stored(next(self._positions), message, at + ttl / 1000))
         self.dispatch(queue)

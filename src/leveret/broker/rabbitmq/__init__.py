@@ -26,12 +26,12 @@ class RabbitBroker(Broker):
         self.clock = Clock()
         self.address = ", ".join(map(describe, nodes))
         self.nodes = len(nodes)
-        self._nodes = nodes
+        self.parameters = nodes
         self._turns: dict[str, cycle[pika.URLParameters]] = {}
 
     async def connect(self, name: str) -> Connection:
         # A turn for each name: two connections that shared one could each keep meeting the same dead node.
-        connection = RabbitConnection(next(self._turns.setdefault(name, cycle(self._nodes))), name)
+        connection = RabbitConnection(next(self._turns.setdefault(name, cycle(self.parameters))), name)
         await connection.open()
         return connection
 

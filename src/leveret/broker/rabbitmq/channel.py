@@ -98,6 +98,9 @@ class RabbitChannel(Channel):
         found = (await self._ask(self._pika.queue_declare, queue, passive=True)).method
         return QueueState(found.message_count, found.consumer_count)
 
+    async def inspect_exchange(self, name: str) -> None:
+        await self._ask(self._pika.exchange_declare, name, passive=True)
+
     async def consume(
         self, queue: str, prefetch: int, receiver: Receiver, arguments: Mapping[str, Any] | None = None
     ) -> str:
