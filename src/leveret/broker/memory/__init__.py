@@ -197,7 +197,6 @@ class MemoryChannel(Channel):
                 queue.consumers.remove(consumer)
             for queue, stored, holder in self._unsettled.values():
                 queue.let_go(holder or self)
-                queue.unacked -= 1
                 self._bus.give_back(queue, stored)
             self._consumers.clear()
             self._unsettled.clear()
@@ -213,7 +212,6 @@ class MemoryChannel(Channel):
     def _deliver(self, queue: StoredQueue, stored: Stored, consumer: Consumer | None) -> Delivery:
         tag, message = next(self._tags), stored.message
         self._unsettled[tag] = (queue, stored, consumer)
-        queue.unacked += 1
         queue.holders[consumer or self] += 1
         counted = stored.returns and queue.is_quorum
         raw = with_header(message, b"x-delivery-count", stored.returns) if counted else message.raw
@@ -224,7 +222,6 @@ class MemoryChannel(Channel):
             if tag in self._unsettled:
                 queue, stored, consumer = self._unsettled.pop(tag)
                 queue.let_go(consumer or self)
-                queue.unacked -= 1
                 fate(queue, stored)
                 if consumer:
                     consumer.room += 1

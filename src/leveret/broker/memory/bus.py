@@ -44,7 +44,6 @@ class StoredQueue:
         self.arguments = declared.arguments
         self.owner = owner if declared.exclusive else None
         self.ready: list[Stored] = []  # a heap, so that a returned message takes its old place
-        self.unacked = 0
         self.consumers: deque[Consumer] = deque()
         self.holders: Counter[object] = Counter()  # unacked messages, by consumer or by channel that got them
         self.is_quorum = self.arguments.get("x-queue-type") == "quorum"
@@ -80,8 +79,9 @@ class Bus:
     def declare(self, declaration: Declaration, owner: object) -> None:
         if isinstance(declaration, Exchange):
             current = self.exchanges.setdefault(declaration.name, declaration)
-            wanted = {"type": declaration.type, **declaration.arguments}
-            _compare("exchange", current.name, {"type": current.type, **current.arguments}, wanted)
+            wanted = {"type": declaration.type, "auto_delete": declaration.auto_delete, **declaration.arguments}
+            found = {"type": current.type, "auto_delete": current.auto_delete, **current.arguments}
+            _compare("exchange", current.name, found, wanted)
         elif isinstance(declaration, Queue):
             queue = self.queues.setdefault(declaration.name, StoredQueue(declaration, owner))
             if queue.owner not in (None, owner):
@@ -222,8 +222,14 @@ class Bus:
             yield from self._destinations(alternate, message, seen)
 
     def _unbind(self, gone: Callable[[Route], bool]) -> None:
-        for routes in self.routes.values():
+        emptied = []
+        for name, routes in self.routes.items():
+            had_routes = bool(routes)
             routes[:] = [route for route in routes if not gone(route)]
+            if had_routes and not routes and self.exchanges[name].auto_delete:
+                emptied.append(self.exchanges[name])
+        for exchange in emptied:
+            self.remove(exchange)
 
 
 def with_header(message: Message, name: bytes, value: object) -> bytes:
