@@ -17,6 +17,12 @@ class Clock:
 
     now: Callable[[], float] = staticmethod(time.monotonic)
     wall: Callable[[], float] = staticmethod(time.time)
+    slack = 0.001  # event loops round timers down to a millisecond, which would make a near deadline spin
+
+    @property
+    def polling(self) -> "Clock":
+        """For a periodic look at the broker. Virtual time skips the looks that could find nothing new."""
+        return self
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(delay, callback)
@@ -56,8 +62,7 @@ class Alarm:
         if deadline < self.due:
             self.cancel()
             self.due = deadline
-            # Event loops round timers down to a millisecond, which would make a near deadline spin.
-            self._timer = self._clock.call_later(max(deadline - self._clock.now(), 0) + 0.001, self._ring)
+            self._timer = self._clock.call_later(max(deadline - self._clock.now(), 0) + self._clock.slack, self._ring)
 
     def cancel(self) -> None:
         self.due = math.inf

@@ -1,6 +1,7 @@
 """The embedded bus behind the broker interface. It serves one process, and keeps nothing on disk."""
 
 import asyncio
+import contextvars
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -42,6 +43,7 @@ class MemoryConnection(Connection):
         self._loop = asyncio.get_running_loop()
         self._inbound: deque[Callable[[], None]] = deque()
         self._woken = False
+        self._context = contextvars.copy_context()  # a socket carries no context variables either
         self._expiry = Alarm(bus.clock, self._expire)
         with bus.lock:
             bus.on_next_expiry.add(self._expiry_moved)
@@ -73,7 +75,7 @@ class MemoryConnection(Connection):
         if not self._woken:
             self._woken = True
             with suppress(RuntimeError):  # its loop has ended
-                self._loop.call_soon_threadsafe(self._read)
+                self._loop.call_soon_threadsafe(self._read, context=self._context)
 
     def _read(self) -> None:
         self._woken = False
@@ -102,6 +104,11 @@ class MemoryChannel(Channel):
         self._consumers: dict[str, tuple[StoredQueue, Consumer]] = {}
         self._consumer_names = map(str, count(1))
         self._listener: ConfirmListener | None = None
+
+    @property
+    def unsettled(self) -> list[str]:
+        """The queue of each message that this channel holds."""
+        return [held[0].name for held in self._unsettled.values()]
 
     async def declare(self, declaration: Declaration) -> None:
         with self._operation():
