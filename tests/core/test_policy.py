@@ -140,6 +140,7 @@ def sqlite_error(text):
         psycopg.errors.AdminShutdown(),
         asyncpg.ConnectionDoesNotExistError(),
         asyncpg.CannotConnectNowError(),
+        asyncpg.DeadlockDetectedError(),
         asyncpg.InterfaceError("connection is closed"),
         django.db.OperationalError(),
     ],
