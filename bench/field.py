@@ -19,7 +19,7 @@ RABBITKIT = Contender("rabbitkit", "rabbitkit", 7_000)
 AIO_PIKA = Contender("aio-pika", "aio_pika", 10_000, "by hand: no failure handling")
 PIKA = Contender("pika", "pika", 40_000, "by hand: no failure handling")
 DRAMATIQ = Contender("dramatiq", "dramatiq", 5_000, "no validation; made to use a quorum queue")
-CELERY = Contender("celery", "celery", 3_000, "no validation; solo pool")
+CELERY = Contender("celery", "celery", 3_000, "no validation; thread pool")
 
 ON_EVENTS = (LEVERET, FASTSTREAM, EVENTAIL, RABBITKIT, AIO_PIKA, PIKA)
 EVERYONE = (*ON_EVENTS, DRAMATIQ, CELERY)

@@ -1,4 +1,7 @@
-"""One process (the solo pool). Tuned: late acks, confirms, and no events, gossip or log line per task."""
+"""Tuned: late acks and confirms.
+
+The thread pool, since prefork was slower on tasks this short, and solo stalls for seconds once its prefetch is full.
+"""
 
 import amqp
 import msgspec
@@ -23,7 +26,7 @@ def consume(task, meter):
     DelayedDelivery.include_if = lambda *_: False
     meter.watch(amqp.Channel, amqp.Channel)
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    app.worker_main(["worker", "--pool=solo", "--concurrency=1", f"--queues={QUEUE}", *quiet])
+    app.worker_main(["worker", "--pool=threads", "--concurrency=1", f"--queues={QUEUE}", *quiet])
 
 
 def publish(task, meter):

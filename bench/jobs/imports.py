@@ -1,6 +1,7 @@
 """The time to import what a service needs, in a new interpreter whose byte code is already compiled."""
 
 from functools import partial
+from tempfile import TemporaryDirectory
 
 from bench.peers import python_for
 from bench.results import Result, against
@@ -17,13 +18,17 @@ STATEMENTS = {
 
 
 def run(lab):
-    def trial(library):
-        script = f"from time import perf_counter as now; t = now(); {STATEMENTS[library]}; print(now() - t)"
-        with lab.start("-c", script, python=python_for(library)) as process:
-            return Result(CASE, library, seconds=float(process.output()))
-
-    trials = [partial(trial, library) for library in STATEMENTS if lab.includes(library)]
-    for compile_first in trials:
-        compile_first()
-    results = {each.contender: each for each in lab.medians(*trials)}
+    with TemporaryDirectory() as byte_code:
+        # pip compiles what it installs, but nothing need have compiled a checkout.
+        env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": byte_code}
+        trials = [partial(_trial, lab, library, env) for library in STATEMENTS if lab.includes(library)]
+        for compile_first in trials:
+            compile_first()
+        results = {each.contender: each for each in lab.medians(*trials)}
     return [*results.values(), *against(results, "faststream", "seconds", at_most=0.5)]
+
+
+def _trial(lab, library, env):
+    script = f"from time import perf_counter as now; t = now(); {STATEMENTS[library]}; print(now() - t)"
+    with lab.start("-c", script, python=python_for(library), env=env) as process:
+        return Result(CASE, library, seconds=float(process.output()))
