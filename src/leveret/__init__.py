@@ -23,6 +23,7 @@ from leveret.errors import (
     Unroutable,
     UsageError,
 )
+from leveret.handlers import Batch
 from leveret.keys import keyed
 from leveret.logs import BusLogHandler
 from leveret.policy import Policy
@@ -34,6 +35,7 @@ from leveret.worker.definition import Report
 
 __all__ = [
     "AccessRefused",
+    "Batch",
     "Binding",
     "BrokerError",
     "BrokerUnavailable",

@@ -15,6 +15,7 @@ from leveret.sending.composer import Composer, MessageOptions
 from leveret.sending.results import NOBODY
 from leveret.sending.sender import CALL_TIMEOUT, PUBLISH_TIMEOUT, Health, Sender
 from leveret.sending.settings import Settings
+from leveret.sending.tracing import Tracer
 from leveret.sending.watch import UNWATCHED_ENTRY
 from leveret.topology import ExchangeNames
 
@@ -42,9 +43,10 @@ class Client:
         max_body_size: int = limits.BODY_BYTES,
         tls: ssl.SSLContext | None = None,
         connect_timeout: float | None = CONNECT_TIMEOUT,
+        tracing: Tracer | None = None,
     ) -> None:
         self._broker = open_broker(url, tls)
-        self._settings = Settings(name, names or ExchangeNames(), format, max_body_size, declare)
+        self._settings = Settings(name, names or ExchangeNames(), format, max_body_size, declare, tracing)
         self._composer = Composer(self._settings, self._broker.clock)
         self._connect_timeout = connect_timeout
         self._bound: tuple[Sender, asyncio.AbstractEventLoop, int] | None = None
@@ -81,8 +83,11 @@ class Client:
         Raises `InvalidMessage` before anything is sent, or a `PublishError` that says whether the
         message may have arrived. If the call is cancelled, it may have.
         """
-        id, message = self._composer.event(payload, key, options, own=UNWATCHED_ENTRY if require_subscriber else None)
-        await self._sender().publish(message, require_subscriber, timeout)
+        with self._settings.sending():
+            id, message = self._composer.event(
+                payload, key, options, own=UNWATCHED_ENTRY if require_subscriber else None
+            )
+            await self._sender().publish(message, require_subscriber, timeout)
         return id
 
     async def publish_many(
@@ -126,16 +131,17 @@ class Client:
 
         Like `publish`, but raises `Unroutable` if no service takes the command.
         """
-        id, message = self._composer.compose(
-            self._settings.names.commands,
-            key,
-            payload,
-            options,
-            own=UNWATCHED_ENTRY,
-            reply_to=reply_to or NOBODY,
-            correlation_id=correlation_id,
-        )
-        await self._sender().publish(message, True, timeout)
+        with self._settings.sending():
+            id, message = self._composer.compose(
+                self._settings.names.commands,
+                key,
+                payload,
+                options,
+                own=UNWATCHED_ENTRY,
+                reply_to=reply_to or NOBODY,
+                correlation_id=correlation_id,
+            )
+            await self._sender().publish(message, True, timeout)
         return id
 
     @overload
@@ -174,7 +180,8 @@ class Client:
         Raises `CommandError` for an error result, `Unroutable` if no service takes the command, and
         `CallTimeout`. A command that nobody has started by then is not run.
         """
-        return await self._sender().call(key, payload, result, timeout, options, nested=False)
+        with self._settings.sending():
+            return await self._sender().call(key, payload, result, timeout, options, nested=False)
 
     async def health(self) -> Health:
         """Whether publishing works right now, and if not, why. It takes two seconds at most."""

@@ -39,7 +39,7 @@ class Context:
     across retries and requeues.
     """
 
-    __slots__ = ("_conversation_id", "_delivery", "_outputs", "_scope", "attempt", "key")
+    __slots__ = ("_conversation_id", "_delivery", "_outputs", "_scope", "_trace", "attempt", "key")
 
     def __init__(self, scope: Scope, delivery: Delivery, key: str, attempt: int) -> None:
         self.key = key
@@ -48,6 +48,12 @@ class Context:
         self._delivery = delivery
         self._outputs: list[Output] | None = []  # None once the attempt is over
         self._conversation_id: str | None = None
+        self._trace: Any  # set by a tracer
+
+    @property
+    def items(self) -> list["Context"]:
+        """In a batch, one `Context` for each payload, in order. Otherwise this one alone."""
+        return [self]
 
     @property
     def state(self) -> Any:
@@ -112,7 +118,7 @@ class Context:
             payload,
             key,
             options,
-            conversation=self.conversation_id,
+            cause=self,
             id_seed=self._id_seed(len(outputs)),
             own=UNWATCHED_ENTRY if require_subscriber else None,
         )
@@ -139,7 +145,7 @@ class Context:
             key,
             payload,
             options,
-            conversation=self.conversation_id,
+            cause=self,
             id_seed=self._id_seed(len(outputs)),
             own=UNWATCHED_ENTRY,
             reply_to=self._result_key(reply_to) if reply_to else NOBODY,
@@ -180,8 +186,12 @@ class Context:
         **options: Unpack[MessageOptions],
     ) -> Any:
         """Like `Client.call`. The command goes at once, and again on every attempt."""
-        with self._scope.calling():
+        with self._scope.calling(), self._scope.sender.settings.sending():
             return await self._scope.sender.call(key, payload, result, timeout, options, nested=True)
+
+    def _messages(self) -> list["Context"]:
+        """Every message that this attempt settles. An inbox may leave repeats out of `items`."""
+        return [self]
 
     def _open_outputs(self) -> list[Output]:
         if self._outputs is None:
@@ -189,8 +199,10 @@ class Context:
         return self._outputs
 
     def _id_seed(self, position: int) -> bytes | None:
+        """The composer adds the service, and the output's key and body."""
         id = self._delivery.fields[properties.MESSAGE_ID]
-        return b"%d:%c%b" % (position, len(id), id) if id else None  # the composer adds the service and the key
+        key = self.key.encode(errors="surrogateescape")  # two kinds of message may share an id
+        return b"%d:%c%b%c%b" % (position, len(id), id, len(key), key) if id else None
 
     def _result_key(self, reply_to: str) -> str:
         service, known = self._scope.service, self._scope.result_keys
@@ -199,3 +211,28 @@ class Context:
         if reply_to in known or ("." in reply_to and not reply_to.startswith(f"{service}.")):
             return reply_to
         raise UsageError(f"nothing would take the result: add a @service.result({reply_to!r}) handler")
+
+
+class BatchContext(Context):
+    """A batch as a whole. It has no id, so publish through one of `items` for an output whose id repeats."""
+
+    __slots__ = ("_all", "_items")
+
+    def __init__(self, items: list[Context]) -> None:
+        first = items[0]
+        super().__init__(first._scope, first._delivery, first.key, max(item.attempt for item in items))
+        self._items = self._all = items
+
+    @property
+    def items(self) -> list[Context]:
+        return self._items
+
+    def _messages(self) -> list[Context]:
+        return self._all
+
+    @property
+    def id(self) -> None:
+        return None
+
+    def _id_seed(self, position: int) -> None:
+        return None

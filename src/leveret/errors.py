@@ -79,6 +79,10 @@ class HandlerTimeout(LeveretError):
 class Crashed(LeveretError):
     """A message kills the worker that runs it."""
 
+    def __init__(self, crashes: int) -> None:
+        super().__init__(f"the worker died {crashes} times with only this message running")
+        self.crashes = crashes
+
 
 class WorkerFailed(LeveretError):
     """The worker cannot go on. Its unfinished messages return to the queue."""

@@ -4,6 +4,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import or_
 from typing import Any, Literal
@@ -11,28 +12,46 @@ from typing import Any, Literal
 from leveret import keys
 from leveret.codec import Decoder
 from leveret.context import Context
-from leveret.errors import CommandError, UsageError
+from leveret.errors import CommandError, UsageError, check_count
 from leveret.policy import Policy
 
 Kind = Literal["event", "command", "result"]
+
+LONGEST_HOLD = 600  # seconds that a message may wait unacked for its batch or its turn
 
 _CACHED = 4096
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Give a handler a list: `size` messages, or fewer once the first has waited `wait` seconds."""
+
+    size: int = 100
+    wait: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_count("a batch's size", self.size, most=10_000)
+        if not isinstance(self.wait, int | float) or not 0 <= self.wait <= LONGEST_HOLD:
+            raise UsageError(f"a batch's wait must be from 0 to {LONGEST_HOLD} seconds, not {self.wait!r}")
+
+
 class Handler:
     """A user's function, with everything that can be worked out before the first message."""
 
     __slots__ = (
+        "batch",
         "call",
         "decoder",
         "function",
         "is_async",
+        "is_gated",
         "kind",
         "name",
         "payload_type",
         "policy",
+        "rate_limit",
         "takes_context",
         "takes_errors",
     )
@@ -44,6 +63,8 @@ class Handler:
         policy: Policy,
         max_body_size: int,
         scope: Mapping[str, Any],
+        batch: Batch | None = None,
+        rate_limit: float | None = None,
     ) -> None:
         """`scope` holds the local names that the function's annotations may refer to."""
         if not callable(function) or isinstance(function, type):
@@ -52,6 +73,13 @@ class Handler:
         self.function = function
         self.kind = kind
         self.policy = policy
+        self.batch = batch
+        self.rate_limit = rate_limit
+        self.is_gated = bool(batch or rate_limit)
+        if batch is not None and not isinstance(batch, Batch):
+            raise UsageError(f"batch takes a Batch(size, wait), not {batch!r}")
+        if rate_limit is not None and not (isinstance(rate_limit, int | float) and rate_limit >= 1 / LONGEST_HOLD):
+            raise UsageError(f"rate_limit is runs a second, at least 1/{LONGEST_HOLD}, not {rate_limit!r}")
         self.name = f"{plain.__module__}.{plain.__qualname__}"
         self.is_async = is_async(function)
         if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
@@ -90,6 +118,10 @@ class Handler:
                     )
 
         self.payload_type, self.takes_errors = _without_errors(annotation(parameters[0]))
+        if batch:
+            if typing.get_origin(self.payload_type) is not list:
+                raise UsageError(f"{self.name} takes a batch, so annotate {parameters[0].name!r} as list[Payload]")
+            (self.payload_type,) = typing.get_args(self.payload_type)
         if self.takes_errors and kind != "result":
             raise UsageError(f"{self.name}: only a result handler can take a CommandError")
         try:

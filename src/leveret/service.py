@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import ssl
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
@@ -13,9 +13,10 @@ from leveret.broker import Url, open_broker
 from leveret.client import CONNECT_TIMEOUT
 from leveret.codec import Format
 from leveret.errors import UsageError, check_count
-from leveret.handlers import Handler, Kind, is_async
+from leveret.handlers import LONGEST_HOLD, Batch, Handler, Kind, is_async
 from leveret.policy import Policy
 from leveret.sending.settings import Settings
+from leveret.sending.tracing import Tracer
 from leveret.topology import Binding, Exchange, ExchangeNames, Lane, Layout
 from leveret.worker import GRACE, Worker
 from leveret.worker.definition import Definition, Middleware, Report
@@ -38,6 +39,7 @@ class Service:
         policy: Policy | None = None,
         concurrency: int = 16,
         prefetch: int | None = None,
+        order_by: Callable[[Any], Hashable] | None = None,
         lifespan: Callable[..., Any] | None = None,
         middleware: Iterable[Middleware] = (),
         format: Format = "json",
@@ -47,48 +49,63 @@ class Service:
         names: ExchangeNames | None = None,
         declare: bool = True,
         max_body_size: int = limits.BODY_BYTES,
+        tracing: Tracer | None = None,
     ) -> None:
         check_count("concurrency", concurrency, most=MOST_PREFETCH)
-        if prefetch is None:
-            prefetch = min(concurrency * PREFETCH_PER_SLOT, MOST_PREFETCH)
-        check_count("prefetch", prefetch, most=MOST_PREFETCH)
+        if prefetch is not None:
+            check_count("prefetch", prefetch, most=MOST_PREFETCH)
+        if order_by is not None and (not _takes(order_by, "payload") or is_async(order_by)):
+            raise UsageError("order_by is a plain function of the payload, as in order_by=lambda vm: vm.id")
         if lifespan is not None and not _takes(lifespan):
             raise UsageError("lifespan is a function of no arguments, given uncalled: lifespan=open_database")
-        settings = Settings(name, names or ExchangeNames(), format, max_body_size, declare)
+        settings = Settings(name, names or ExchangeNames(), format, max_body_size, declare, tracing)
         own_bindings = _all_of(Binding, "bindings", bindings)
         self.name = name
+        self._given_prefetch = prefetch
         self.definition = Definition(
             settings,
-            Layout(name, settings.names, queue_arguments),
+            Layout(name, settings.names, queue_arguments, ordered=order_by is not None),
             Policy().overridden_by(policy),
             concurrency,
-            prefetch,
+            _prefetch(prefetch, concurrency, []),
+            order_by,
             lifespan,
             _all_of(Exchange, "exchanges", exchanges),
             {"events": own_bindings} if own_bindings else {},
         )
-        for each in middleware:
+        for each in (tracing.process, *middleware) if tracing else middleware:
             self.middleware(each)
 
     def event(
-        self, key: str | None = None, *, policy: Policy | None = None, exchange: str | None = None
+        self,
+        key: str | None = None,
+        *,
+        policy: Policy | None = None,
+        exchange: str | None = None,
+        batch: Batch | None = None,
+        rate_limit: float | None = None,
     ) -> Callable[[F], F]:
         """Handle the events whose key is `key`, or matches it as a topic pattern.
 
         The key defaults to the name of the payload's type, and `exchange` to the bus's events exchange.
+        With `batch`, the handler takes a list of payloads. `rate_limit` is its runs a second in each worker.
         """
-        return self._registrar("event", key, policy, exchange)
+        return self._registrar("event", key, policy, rate_limit, exchange, batch)
 
-    def command(self, name: str | None = None, *, policy: Policy | None = None) -> Callable[[F], F]:
+    def command(
+        self, name: str | None = None, *, policy: Policy | None = None, rate_limit: float | None = None
+    ) -> Callable[[F], F]:
         """Handle the command `<service>.<name>`. The return value is its result."""
-        return self._registrar("command", name, policy, None)
+        return self._registrar("command", name, policy, rate_limit)
 
-    def result(self, name: str | None = None, *, policy: Policy | None = None) -> Callable[[F], F]:
+    def result(
+        self, name: str | None = None, *, policy: Policy | None = None, rate_limit: float | None = None
+    ) -> Callable[[F], F]:
         """Handle the results of commands sent with `ctx.send(..., reply_to=name)`.
 
         Annotate the payload as `Quote | CommandError` to get error results too; otherwise they are dead letters.
         """
-        return self._registrar("result", name, policy, None)
+        return self._registrar("result", name, policy, rate_limit)
 
     def middleware(self, function: M) -> M:
         """Wrap every attempt of every handler. The first one added is the outermost."""
@@ -140,16 +157,28 @@ class Service:
     def __repr__(self) -> str:
         return f"<Service {self.name!r}>"
 
-    def _registrar(self, kind: Kind, key: str | None, policy: Policy | None, exchange: str | None) -> Callable[[F], F]:
+    def _registrar(
+        self,
+        kind: Kind,
+        key: str | None,
+        policy: Policy | None,
+        rate_limit: float | None,
+        exchange: str | None = None,
+        batch: Batch | None = None,
+    ) -> Callable[[F], F]:
         if key is not None and not isinstance(key, str):
             raise UsageError(
                 f"write @service.{kind}() or @service.{kind}('Name'); the payload's type is its annotation"
             )
         definition, names = self.definition, self.definition.settings.names
+        if batch and definition.order_by:
+            raise UsageError("a service with order_by cannot take batches: a failed batch is split, which reorders it")
         merged = definition.policy.overridden_by(policy)
 
         def register(function: F) -> F:
-            handler = Handler(function, kind, merged, definition.settings.max_body_size, sys._getframe(1).f_locals)
+            handler = Handler(
+                function, kind, merged, definition.settings.max_body_size, sys._getframe(1).f_locals, batch, rate_limit
+            )
             name = keys.key_of(handler.payload_type) if key is None else key
             if name is None:
                 raise UsageError(
@@ -162,7 +191,10 @@ class Service:
                 raise UsageError(f"{handler.name}: a {kind} has one exact name, and {name!r} is not one")
             else:
                 binding = Binding(names.commands, name if name.startswith(f"{self.name}.") else f"{self.name}.{name}")
+            handlers = [handler, *(each for _, each in definition.all_handlers())]
+            prefetch = _prefetch(self._given_prefetch, definition.concurrency, handlers)
             definition.handlers[lane].add(binding.key, handler)
+            definition.prefetch = prefetch
             definition.bindings.setdefault(lane, []).append(binding)
             return function
 
@@ -213,6 +245,19 @@ def _interrupted_by(failed: asyncio.Future[BaseException]) -> Iterator[None]:
             task.uncancel()
     if failed.done():
         raise failed.result()
+
+
+def _prefetch(given: int | None, concurrency: int, handlers: list[Handler]) -> int:
+    """Enough to fill the slots and the batches, but no more than a rate limit gets through in ten minutes."""
+    sizes = [handler.batch.size for handler in handlers if handler.batch]
+    rates = [each.rate_limit * (each.batch.size if each.batch else 1) for each in handlers if each.rate_limit]
+    least, most = max(sizes, default=1), round(min([MOST_PREFETCH, *(rate * LONGEST_HOLD for rate in rates)]))
+    prefetch = given or min(max(concurrency, sum(sizes)) * PREFETCH_PER_SLOT, most)
+    if prefetch > most:
+        raise UsageError(f"at this rate_limit, prefetched messages would outlast the ack timeout: use prefetch={most}")
+    if prefetch < least:
+        raise UsageError(f"a batch of {least} can never fill with a prefetch of {prefetch}")
+    return prefetch
 
 
 def _takes(function: Callable[..., Any], *arguments: str) -> bool:

@@ -14,6 +14,7 @@ from leveret.errors import UsageError
 from leveret.sending.batch import Batch
 from leveret.sending.composer import MessageOptions
 from leveret.sending.sender import CALL_TIMEOUT, PUBLISH_TIMEOUT, Health
+from leveret.sending.tracing import Tracer
 from leveret.topology import ExchangeNames
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class SyncClient:
         max_body_size: int = limits.BODY_BYTES,
         tls: ssl.SSLContext | None = None,
         connect_timeout: float | None = CONNECT_TIMEOUT,
+        tracing: Tracer | None = None,
     ) -> None:
         self._client = Client(
             url,
@@ -46,6 +48,7 @@ class SyncClient:
             max_body_size=max_body_size,
             tls=tls,
             connect_timeout=connect_timeout,
+            tracing=tracing,
         )
         self._loop = BackgroundLoop(f"leveret {name}")
 

@@ -20,6 +20,7 @@ WORK_DELIVERY_LIMIT = 1000
 NO_DELIVERY_LIMIT = 2**31 - 1
 
 SUSPECTS_KEY = "suspects"
+TRIALS_KEY = "trials"
 MOVED_SUFFIX = ".leveret-moved"  # of the exchange through which a migration fills a queue
 
 TICK = 0.5
@@ -123,7 +124,13 @@ class Layout:
     bit n is set, and passes it on down; the bits travel in the routing key, lowest first.
     """
 
-    def __init__(self, service: str, names: ExchangeNames, queue_arguments: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        service: str,
+        names: ExchangeNames,
+        queue_arguments: Mapping[str, Any] | None = None,
+        ordered: bool = False,
+    ) -> None:
         check_name("a service's name", service, limits.SERVICE_NAME_BYTES)
         if service.startswith("amq.") or service == "amq" or any(c in service for c in "*#\r\n"):
             raise UsageError(f"a service's name cannot hold *, # or a line break, or start with amq.: {service!r}")
@@ -134,7 +141,12 @@ class Layout:
         self.back = f"{service}.back"
         ladder = [self._level_exchange(level) for level in range(-1, LEVELS)]
         self.private_exchanges = frozenset([*ladder, *(self.queue(lane) + MOVED_SUFFIX for lane in get_args(Lane))])
-        self.work_arguments = self._merged(queue_arguments or {})
+        self.trials = f"{service}.trials"
+        self._ordered = ordered
+        self._arguments = self._merged(queue_arguments or {})
+
+    def arguments(self, lane: Lane) -> dict[str, Any]:
+        return self._arguments | ({"x-single-active-consumer": True} if self._ordered and lane == "events" else {})
 
     def queue(self, lane: Lane) -> str:
         return f"{self.service}.{lane}"
@@ -148,8 +160,11 @@ class Layout:
         yield Exchange(self.back)
         yield Queue(self.suspects, self._to_dead_letters(NO_DELIVERY_LIMIT))
         yield Route(Binding(self.back, SUSPECTS_KEY), self.suspects)
+        if self._ordered:
+            yield Queue(self.trials, quorum_arguments(NO_DELIVERY_LIMIT))
+            yield Route(Binding(self.back, TRIALS_KEY), self.trials)
         for lane, its_bindings in bindings.items():
-            yield Queue(self.queue(lane), self.work_arguments)
+            yield Queue(self.queue(lane), self.arguments(lane))
             for binding in (Binding(self.back, f"#.{lane}"), *its_bindings):
                 yield Route(binding, self.queue(lane))
 

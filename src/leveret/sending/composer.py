@@ -43,6 +43,7 @@ class Composer:
         self.content_type = codec.content_type_of(settings.format)
         self.max_body_size = settings.max_body_size
         self._clock = clock
+        self._tracer = settings.tracing
         self._app_id = short("a name", settings.name)
         self._fixed: dict[tuple[str, str, str], tuple[bytes, bytes]] = {}
         self._keys: dict[type, str] = {}
@@ -59,13 +60,16 @@ class Composer:
         payload: Any,
         options: MessageOptions,
         *,
-        conversation: str | None = None,
+        cause: Any = None,
         id_seed: bytes | None = None,
         own: Entries | None = None,
         reply_to: str | None = None,
         correlation_id: str | None = None,
     ) -> tuple[str, Message]:
-        """The message and its id. With an `id_seed`, the same seed, key and body give the same id."""
+        """The message and its id. With an `id_seed`, the same seed, key and body give the same id.
+
+        `cause` is the `Context` that it follows from; by default, that of the handler which is running.
+        """
         id, entries, content_type = None, own, self.content_type
         if options:
             id, entries, content_type, exchange = self._read(options, own, exchange)
@@ -86,11 +90,12 @@ class Composer:
                 id = digest.hexdigest()
             raw_id = id.encode()
 
+        cause = cause or handling.get()
+        if self._tracer:
+            entries = (entries or {}) | self._tracer.headers(exchange, key, id, len(body), cause)
         table = properties.join_table(entries) if entries else b""
         if not (entries and envelope.CONVERSATION in entries):
-            if conversation is None and (context := handling.get()):
-                conversation = context.conversation_id
-            text = raw_id if conversation is None else conversation.encode(errors="surrogateescape")
+            text = cause.conversation_id.encode(errors="surrogateescape") if cause else raw_id
             table += _CONVERSATION_ENTRY + len(text).to_bytes(4) + text
         if len(table) > limits.HEADER_BYTES:
             raise InvalidMessage(f"the headers are {len(table)} bytes, and the limit is {limits.HEADER_BYTES}")

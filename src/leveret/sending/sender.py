@@ -39,7 +39,7 @@ class Sender:
         self.clock = broker.clock
         self.composer = Composer(settings, broker.clock)
         self._broker = broker
-        self._settings = settings
+        self.settings = settings
         self._watch = WatchCopies(settings.names.watch, broker.clock)
         self._results: ResultQueue | None = None
         known = [*(exchange.name for exchange in settings.names.exchanges()), *private_exchanges]
@@ -87,9 +87,9 @@ class Sender:
         nested: bool,
     ) -> Any:
         deadline = self.deadline(timeout)
-        decoder = _decoder(result, self._settings.max_body_size)
+        decoder = _decoder(result, self.settings.max_body_size)
         if self._results is None or self._results.link.task.done():
-            self._results = ResultQueue(self._broker, self._settings)
+            self._results = ResultQueue(self._broker, self.settings)
         results, correlation_id, own = self._results, new_id(), dict(UNWATCHED_ENTRY)
         if deadline < math.inf:
             due = self.clock.wall() + deadline - self.clock.now()
@@ -97,7 +97,7 @@ class Sender:
         if nested:
             own[envelope.NESTED] = properties.encode_value(True)
         _, message = self.composer.compose(
-            self._settings.names.commands,
+            self.settings.names.commands,
             key,
             payload,
             options,
@@ -136,7 +136,7 @@ class Sender:
         if self.publisher.link.times_up and (trouble := self.publisher.trouble()):
             return Health(False, trouble)
         try:
-            await self.publish(Message(self._settings.names.watch, "", b"\0\0", b""), None, HEALTH_TIMEOUT)
+            await self.publish(Message(self.settings.names.watch, "", b"\0\0", b""), None, HEALTH_TIMEOUT)
         except PublishRefused:
             pass  # this user may not write there, but the broker is answering
         except Exception as error:
@@ -148,9 +148,9 @@ class Sender:
         await asyncio.gather(self.publisher.link.close(), *([self._results.close()] if self._results else []))
 
     async def _prepare(self, connection: Connection) -> None:
-        if self._settings.declare:
+        if self.settings.declare:
             channel = await connection.channel()
-            await channel.declare_all(self._settings.names.exchanges())
+            await channel.declare_all(self.settings.names.exchanges())
             channel.close()
         await self._watch.open(connection)
 

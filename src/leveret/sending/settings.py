@@ -1,11 +1,15 @@
 """The options that services and clients share."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from leveret import codec, limits
 from leveret.errors import UsageError, check_count
 from leveret.keys import check_name
+from leveret.sending.tracing import Tracer
 from leveret.topology import ExchangeNames
+
+_UNTRACED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Settings:
     format: codec.Format
     max_body_size: int
     declare: bool
+    tracing: Tracer | None = None
 
     def __post_init__(self) -> None:
         check_name("name", self.name, limits.SERVICE_NAME_BYTES)
@@ -22,3 +27,8 @@ class Settings:
             raise UsageError(f"names must be an ExchangeNames(...), not {self.names!r}")
         codec.content_type_of(self.format)
         check_count("max_body_size", self.max_body_size)
+        if self.tracing is not None and (isinstance(self.tracing, type) or not hasattr(self.tracing, "process")):
+            raise UsageError("tracing takes a Tracing(), from leveret.integrations.otel")
+
+    def sending(self) -> AbstractContextManager[object]:
+        return self.tracing.sending() if self.tracing else _UNTRACED

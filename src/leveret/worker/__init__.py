@@ -16,13 +16,16 @@ from leveret.sending.link import Link
 from leveret.sending.sender import Health, Sender
 from leveret.worker.breaker import Breaker
 from leveret.worker.definition import Definition, OutcomeName
+from leveret.worker.gates import Gates
 from leveret.worker.intake import Intake
+from leveret.worker.invoker import Invoker
 from leveret.worker.isolation import Isolation
 from leveret.worker.mover import Mover
 from leveret.worker.nesting import NestedCalls
 from leveret.worker.pipeline import Pipeline
 from leveret.worker.scheduler import Scheduler
 from leveret.worker.settler import Settler
+from leveret.worker.stats import Sample
 from leveret.worker.threads import Threads
 from leveret.worker.watchdog import Watchdog
 
@@ -43,7 +46,7 @@ class Worker:
 
     def __init__(self, definition: Definition, broker: Broker, state: Any) -> None:
         name, layout, clock = definition.settings.name, definition.layout, broker.clock
-        handlers = [each for lane in definition.handlers.values() for each in lane]
+        handlers = definition.all_handlers()
         self.failed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._name = name
         self._clock = clock
@@ -60,15 +63,15 @@ class Worker:
             lambda: self._nested.calling(),
         )
         self._mover = Mover(definition, self._sender)
-        self._settler = Settler(definition, scope, self._mover)
-        self._breaker = Breaker(name, clock, self._breaker_changed)
+        self._settler = settler = Settler(definition, scope, self._mover)
+        self._breaker = breaker = Breaker(name, clock, self._breaker_changed)
         self._threads = Threads(f"leveret {name}")
-        pipeline = Pipeline(definition, scope, self._settler, self._breaker, self._threads, self._fail)
-        self._scheduler = pipeline.scheduler = Scheduler(pipeline.run, definition.concurrency, clock, changed)
-        self._isolation = Isolation(definition, self._scheduler, self._settler, clock)
-        self._intake = Intake(
-            definition, self._scheduler, self._settler, self._breaker, self._isolation, clock, changed
-        )
+        self._scheduler = scheduler = Scheduler(definition.concurrency, clock, changed)
+        self._gates = gates = Gates(definition, scheduler, settler, clock, changed)
+        invoker = Invoker(definition.middleware, self._threads)
+        scheduler.run = Pipeline(definition, scope, scheduler, gates, invoker, breaker, settler, self._fail).run
+        self._isolation = Isolation(definition, scheduler, settler, self._mover, clock)
+        self._intake = Intake(definition, scheduler, gates, settler, breaker, self._isolation, clock, changed)
         self._nested: NestedCalls = NestedCalls(definition, self._scheduler, self._intake.take, clock)
         self._watchdog = Watchdog({code_of(handler): handler.name for _, handler in handlers})
         self._link = Link(broker, f"{name} (consuming)", self._serve)
@@ -78,12 +81,33 @@ class Worker:
     @property
     def counts(self) -> Counter[OutcomeName]:
         """How many messages this worker has given each outcome."""
-        return self._settler.counts_by_outcome
+        return self._settler.stats.total()
 
     @property
     def unrouted(self) -> int:
         """How many of its handlers' events no service subscribed to."""
         return self._sender.publisher.unrouted
+
+    @property
+    def breaker_is_open(self) -> bool:
+        return self._breaker.is_open
+
+    def samples(self) -> list[Sample]:
+        """Its metrics, as plain numbers. Durations are measured from the first call on."""
+        stats, publisher, labels = self._settler.stats, self._sender.publisher, (self._name,)
+        stats.timed = True
+        gauges = {
+            "consuming": self._link.is_up and not self._scheduler.holds - {"suspects"},
+            "breaker_open": self._breaker.is_open,
+            "in_flight": self._scheduler.busy,
+            "unconfirmed": publisher.count,
+        }
+        return [
+            *stats.samples(self._name),
+            Sample("reconnects", labels, sum(max(link.times_up - 1, 0) for link in (self._link, publisher.link))),
+            Sample("unrouted", labels, publisher.unrouted),
+            *(Sample(name, labels, int(value), cumulative=False) for name, value in gauges.items()),
+        ]
 
     async def health(self) -> Health:
         """Whether it is really consuming and able to publish, and if not, why. It takes two seconds at most."""
@@ -117,6 +141,7 @@ class Worker:
             await self._settler.close(deadline - self._clock.now())
             await self._sender.publisher.flush(deadline - self._clock.now())
         finally:
+            self._gates.take_unstarted(channel_lost=True)
             self._nested.close()
             self._threads.close()
             self._watchdog.close()

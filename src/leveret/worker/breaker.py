@@ -20,6 +20,7 @@ class Breaker:
         self.failed: set[int] = set()  # the different messages since the last success
         self.cause = ""
         self.next_probe = 0.0
+        self.postponed = 0  # messages that ran and must run again: for a probe, that is a failure
         self._service = service
         self._clock = clock
         self._on_change = on_change

@@ -1,11 +1,11 @@
 """A service as its workers see it, and what they report back."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from leveret.context import Context
-from leveret.handlers import Handlers
+from leveret.handlers import Handler, Handlers
 from leveret.policy import Policy, Reason
 from leveret.sending.settings import Settings
 from leveret.topology import Binding, Declaration, Exchange, Lane, Layout
@@ -34,12 +34,16 @@ class Definition:
     policy: Policy
     concurrency: int
     prefetch: int
+    order_by: Callable[[Any], Hashable] | None
     lifespan: Callable[..., Any] | None
     exchanges: list[Exchange]
     bindings: dict[Lane, list[Binding]]  # has only the lanes that are used
     handlers: dict[Lane, Handlers] = field(default_factory=lambda: {"events": Handlers(), "commands": Handlers()})
     middleware: list[Middleware] = field(default_factory=list)
     observers: list[Callable[[Report], object]] = field(default_factory=list)
+
+    def all_handlers(self) -> list[tuple[str, Handler]]:
+        return [each for lane in self.handlers.values() for each in lane]
 
     def queues(self) -> list[str]:
         return [self.layout.queue(lane) for lane in self.bindings]

@@ -8,7 +8,9 @@ from leveret.broker.message import Delivery
 from leveret.clock import Clock, Signal
 from leveret.worker.breaker import Breaker
 from leveret.worker.definition import Definition
+from leveret.worker.gates import Gates
 from leveret.worker.isolation import Isolation, is_suspect
+from leveret.worker.job import Work
 from leveret.worker.scheduler import Scheduler
 from leveret.worker.settler import Settler
 
@@ -24,6 +26,7 @@ class Intake:
         self,
         definition: Definition,
         scheduler: Scheduler,
+        gates: Gates,
         settler: Settler,
         breaker: Breaker,
         isolation: Isolation,
@@ -32,6 +35,7 @@ class Intake:
     ) -> None:
         self._definition = definition
         self._scheduler = scheduler
+        self._gates = gates
         self._settler = settler
         self._breaker = breaker
         self._isolation = isolation
@@ -39,15 +43,17 @@ class Intake:
         self._changed = changed
         self.has_stopped = True  # true too while there is no channel
         self._channel: Channel
-        self._consumers: list[str] = []
+        self._consumers: dict[str, str] = {}  # by queue
         self._suspects: list[Delivery] = []
-        self._probe_queues = cycle(definition.queues())
+        # An ordered queue is never cancelled or taken from: its next consumer would overtake what we hold.
+        self._shared_queues = [queue for queue in definition.queues() if queue != gates.ordered_queue]
+        self._probe_queues = cycle(self._shared_queues)
 
     async def open(self, connection: Connection) -> None:
         self._channel = channel = await connection.channel()
         channel.closed.add_done_callback(lambda _: self._changed.fire())
-        self._consumers, self._suspects = [], []
-        self._scheduler.take_waiting()  # the broker has taken these back
+        self._consumers, self._suspects = {}, []
+        self._gates.take_unstarted(channel_lost=True)
         if self._definition.settings.declare:
             await channel.declare_all(self._definition.declarations())
         # Suspects come first: what is prefetched while one of them crashes would become a suspect too.
@@ -70,8 +76,8 @@ class Intake:
         while channel.is_open:
             if "stop" in holds:
                 await self._pause()
-                for delivery in sorted([*self._suspects, *self._scheduler.take_waiting()], key=lambda each: each.tag):
-                    channel.release(delivery)
+                for delivery in (*self._suspects, *self._gates.take_unstarted(channel_lost=False)):
+                    self._settler.hand_back(delivery)
                 self._mark_stopped()
                 await self._clock.wait(channel.closed)
             elif "suspects" in holds:
@@ -81,7 +87,7 @@ class Intake:
             else:
                 await self._consume()
                 interrupted = await self._changed.until(
-                    lambda: holds or not channel.is_open, self._clock, SUSPECTS_POLL
+                    lambda: holds or not channel.is_open, self._clock.polling, SUSPECTS_POLL
                 )
                 if not interrupted and (await channel.inspect(self._definition.layout.suspects)).ready:
                     self._scheduler.hold("suspects")
@@ -92,7 +98,8 @@ class Intake:
         self._changed.fire()
 
     def _receive(self, deliveries: list[Delivery]) -> None:
-        if suspects := [each for each in deliveries if each.redelivered and is_suspect(each)]:
+        suspects = [each for each in deliveries if each.redelivered and is_suspect(each)]
+        if suspects and suspects[0].queue != self._gates.ordered_queue:
             self._suspects += suspects
             set_aside = set(suspects)
             deliveries = [each for each in deliveries if each not in set_aside]
@@ -101,12 +108,17 @@ class Intake:
         self._scheduler.submit(deliveries)
 
     async def _consume(self) -> None:
-        for queue in self._definition.queues()[len(self._consumers) :]:
-            self._consumers.append(await self._channel.consume(queue, self._definition.prefetch, self._receive))
+        for queue in self._definition.queues():
+            await self._subscribe(queue)
+
+    async def _subscribe(self, queue: str) -> None:
+        if queue not in self._consumers:
+            self._consumers[queue] = await self._channel.consume(queue, self._definition.prefetch, self._receive)
 
     async def _pause(self) -> None:
-        while self._consumers:
-            await self._channel.cancel(self._consumers.pop())
+        for queue in self._shared_queues:
+            if consumer := self._consumers.pop(queue, None):
+                await self._channel.cancel(consumer)
 
     async def _nothing_running(self) -> bool:
         """Wait for running handlers to end; false if something more urgent came up."""
@@ -123,12 +135,19 @@ class Intake:
         if self._suspects:
             suspects, self._suspects = self._suspects, []
             await self._isolation.set_aside(suspects)
-        elif not await self._isolation.try_next(self._channel) and not self._suspects:
+        elif job := self._gates.begin_trial():
+            try:
+                await self._isolation.try_in_place(self._channel, job)
+            finally:
+                self._gates.end_trial()
+        elif not await self._isolation.try_next(self._channel) and not (self._suspects or self._gates.ordered_suspect):
             self._scheduler.release("suspects")
 
     async def _probe(self) -> None:
         await self._pause()
-        for delivery in self._scheduler.take_waiting():
+        if self._gates.ordered_queue:
+            await self._subscribe(self._gates.ordered_queue)
+        for delivery in self._gates.take_unstarted(channel_lost=False):
             # Every worker's breaker opens in turn, and a second return would make a suspect of it.
             (self._settler.send_to_back if delivery.redelivered else self._settler.hand_back)(delivery)
 
@@ -139,21 +158,19 @@ class Intake:
             return
         probe = await self._choose_probe()
         if probe is None:
-            await self._changed.until(over, self._clock, EMPTY_QUEUE_POLL)
-        elif "stop" in self._scheduler.holds:
-            self._settler.hand_back(probe)
+            await self._changed.until(over, self._clock.polling, EMPTY_QUEUE_POLL)
         else:
-            before = self._settler.requeues_begun
+            before = self._breaker.postponed
             running = self._scheduler.start_now(probe)
             await self._changed.until(lambda: running.done() or over(), self._clock)
             # One that was dropped or dead-lettered says nothing about the outage, so the next goes at once.
-            if self._breaker.is_open and self._settler.requeues_begun > before:
+            if self._breaker.is_open and (self._breaker.postponed > before or self._gates.ordered_suspect):
                 self._breaker.probe_failed()
 
-    async def _choose_probe(self) -> Delivery | None:
+    async def _choose_probe(self) -> Work | None:
         """Prefer a message that has not failed yet, so that a few bad ones cannot stand in for an outage."""
         taken: list[Delivery] = []
-        for _ in self._definition.queues():
+        for _ in self._shared_queues:
             queue = next(self._probe_queues)
             while len(taken) < PROBE_CANDIDATES and (delivery := await self.take(queue)):
                 if not self._settler.counts(delivery).attempts:
@@ -162,13 +179,23 @@ class Intake:
                 taken.append(delivery)
             if taken and not self._settler.counts(taken[0]).attempts:
                 break
-        for passed_over in taken[1:]:
+        if self._scheduler.holds != {"breaker"}:
+            self._scheduler.submit(taken)
+            return None
+        probe: Work | None = None
+        held = self._scheduler.waiting  # ordered events, which stay with their worker
+        if taken and not (held and self._settler.counts(taken[0]).attempts):
+            probe = taken.pop(0)
+        elif held:
+            probe = held.popleft()
+        for passed_over in taken:
             self._settler.send_to_back(passed_over)
-        return taken[0] if taken else None
+        return probe
 
     async def take(self, queue: str) -> Delivery | None:
         channel = self._channel
-        if not self._definition.layout.work_arguments.get("x-single-active-consumer"):
+        layout = self._definition.layout
+        if not layout.arguments(layout.lane(queue)).get("x-single-active-consumer"):
             return await channel.get(queue)
         taken: list[Delivery] = []  # such a queue refuses a get
         consumer = await channel.consume(queue, 1, taken.extend)

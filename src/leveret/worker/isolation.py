@@ -3,20 +3,27 @@
 The broker counts a lost delivery against everything that a dead worker had prefetched. So messages that
 keep coming back move, unrun, to a queue of suspects, and are taken from there one at a time with nothing
 else running. Only a suspect that comes back has earned a crash.
+
+An ordered event must keep its place, so it runs alone where it is. A note in the trials queue marks each
+such run, and a note that is still there afterwards is a crash.
 """
 
 import asyncio
+import hashlib
 import logging
 import math
 
 from leveret import envelope
 from leveret.broker.interface import Channel
-from leveret.broker.message import Delivery
+from leveret.broker.message import Delivery, Message
 from leveret.clock import Clock
 from leveret.errors import AckTimeout, BrokerError, ConsumerCancelled, Crashed, HandlerTimeout
 from leveret.policy import Decision
+from leveret.topology import TRIALS_KEY
 from leveret.worker.definition import Definition
 from leveret.worker.failure import Failure
+from leveret.worker.job import Job
+from leveret.worker.mover import Mover
 from leveret.worker.scheduler import Scheduler
 from leveret.worker.settler import Settler
 
@@ -31,6 +38,8 @@ ACQUISITIONS_TO_SUSPECT = 4
 CUT_EXCUSES_FOR = 120
 SETTLE_PATIENCE = 5
 
+_PERSISTENT = b"\x10\x00\x02"  # properties with only a delivery mode
+
 
 def is_suspect(delivery: Delivery) -> bool:
     """Whether a redelivered message has come back too often. A classic queue keeps no count."""
@@ -40,10 +49,13 @@ def is_suspect(delivery: Delivery) -> bool:
 
 
 class Isolation:
-    def __init__(self, definition: Definition, scheduler: Scheduler, settler: Settler, clock: Clock) -> None:
+    def __init__(
+        self, definition: Definition, scheduler: Scheduler, settler: Settler, mover: Mover, clock: Clock
+    ) -> None:
         self._definition = definition
         self._scheduler = scheduler
         self._settler = settler
+        self._mover = mover
         self._clock = clock
         self._was_cut = False
         self._excused_until = -math.inf
@@ -81,12 +93,43 @@ class Isolation:
             await self._settler.to_suspects(suspect, crashes + 1)
         else:
             self._convict(suspect, crashes + 1)
-        # If it were still unacked when the next one crashed, it would share the blame.
-        await self._settler.settled.until(lambda: suspect not in self._settler.pending, self._clock, SETTLE_PATIENCE)
+        await self._settled(suspect)
         return True
 
+    async def try_in_place(self, channel: Channel, job: Job) -> None:
+        """Run an ordered event alone, or convict it. Call it with nothing running."""
+        suspect = job.delivery
+        mark = hashlib.sha256(repr((suspect.id, job.key)).encode() + suspect.body).hexdigest().encode()
+        notes = await self._notes(channel)
+        crashes = 0 if self._is_excused() else sum(note.body == mark for note in notes)
+        if crashes >= CRASHES_TO_DIE:
+            self._convict(suspect, crashes)
+        else:
+            for note in notes:
+                if not crashes or note.body != mark:
+                    channel.ack(note)
+            note_of_this_run = Message(self._definition.layout.back, TRIALS_KEY, _PERSISTENT, mark)
+            if await self._mover.place(suspect, note_of_this_run, self._definition.declarations):
+                await self._clock.wait(self._scheduler.start_now(job), channel.closed)
+        await self._settled(suspect)
+        for note in (*notes, *await self._notes(channel)):
+            channel.ack(note)
+
+    async def _notes(self, channel: Channel) -> list[Delivery]:
+        notes = []
+        while note := await channel.get(self._definition.layout.trials):
+            notes.append(note)
+        return notes
+
+    async def _settled(self, suspect: Delivery) -> None:
+        """If it were still unacked when the next one crashed, it would share the blame."""
+        await self._settler.settled.until(lambda: suspect not in self._settler.pending, self._clock, SETTLE_PATIENCE)
+
+    def _is_excused(self) -> bool:
+        return self._clock.now() <= self._excused_until
+
     def _has_crashed(self, suspect: Delivery) -> bool:
-        return suspect.redelivered and self._clock.now() > self._excused_until
+        return suspect.redelivered and not self._is_excused()
 
     def _convict(self, suspect: Delivery, crashes: int) -> None:
         origin, counts = self._settler.origin(suspect), self._settler.counts(suspect)
@@ -100,5 +143,5 @@ class Isolation:
             )
         else:
             decision = Decision("dead", "crashed", counts)
-            error = Crashed(f"the worker died {crashes} times with only this message running")
+            error = Crashed(crashes)
         self._settler.fail(Failure(suspect, handler, error, decision, raised=False))

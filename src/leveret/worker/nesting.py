@@ -48,7 +48,7 @@ class NestedCalls:
 
     async def _watch(self) -> None:
         while self._calls:
-            await self._clock.sleep(STALLED_AFTER)
+            await self._clock.polling.sleep(STALLED_AFTER)
             with suppress(BrokerError):  # the intake reconnects
                 while self._is_stalled() and (nested := await self._find()):
                     await self._clock.wait(self._scheduler.start_now(nested), timeout=STALLED_AFTER)
@@ -61,7 +61,7 @@ class NestedCalls:
     async def _find(self) -> Delivery | None:
         waiting = self._scheduler.waiting
         for delivery in waiting:
-            if envelope.NESTED in delivery.entries:
+            if isinstance(delivery, Delivery) and envelope.NESTED in delivery.entries:
                 waiting.remove(delivery)
                 return delivery
         queue, most = self._definition.layout.queue("commands"), self._definition.prefetch + LOOK_AHEAD

@@ -1,20 +1,16 @@
-"""One delivery's path, top to bottom: find the handler, decode, run, decide, settle."""
+"""One delivery's path, top to bottom: read it, pass the gates, run it, decide, settle."""
 
 import asyncio
-import contextvars
-import inspect
 import math
 import random
-import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from leveret import envelope, limits
 from leveret.broker import properties
 from leveret.broker.message import Delivery
-from leveret.context import Context, Scope
+from leveret.context import BatchContext, Context, Scope
 from leveret.errors import (
     CommandError,
     DeadLetter,
@@ -28,17 +24,19 @@ from leveret.errors import (
 )
 from leveret.handlers import Handler
 from leveret.policy import Counts, Decision, Reason, decide
-from leveret.sending.composer import handling
 from leveret.sending.results import read_error
 from leveret.worker.breaker import Breaker
-from leveret.worker.definition import CallNext, Definition
+from leveret.worker.definition import Definition
 from leveret.worker.failure import Failure
+from leveret.worker.gates import Gates
+from leveret.worker.invoker import Invoker
+from leveret.worker.job import Job, Work, deliveries_of
 from leveret.worker.scheduler import Scheduler, Slot
 from leveret.worker.settler import Settler
-from leveret.worker.threads import Threads
 
 _FRESH = Counts()
 _PLAIN_PROPERTIES = 165  # too few bytes for headers that are too large or nested too deeply
+_REASONS: dict[type, Reason] = {Undecodable: "undecodable", InvalidPayload: "invalid", Unhandled: "unhandled"}
 
 
 class Pipeline:
@@ -46,12 +44,13 @@ class Pipeline:
         self,
         definition: Definition,
         scope: Scope,
-        settler: Settler,
+        scheduler: Scheduler,
+        gates: Gates,
+        invoker: Invoker,
         breaker: Breaker,
-        threads: Threads,
+        settler: Settler,
         fail_worker: Callable[[BaseException], None],
     ) -> None:
-        self.scheduler: Scheduler
         self._definition = definition
         self._layout = definition.layout
         self._handlers = {self._layout.queue(lane): each for lane, each in definition.handlers.items()}
@@ -59,72 +58,83 @@ class Pipeline:
         self._scope = scope
         self._clock = scope.sender.clock
         self._publisher = scope.sender.publisher
-        self._settler = settler
+        self._scheduler = scheduler
+        self._gates = gates
+        self._ordering = gates.ordering
+        self._invoker = invoker
         self._breaker = breaker
-        self._threads = threads
+        self._settler = settler
+        self._stats = settler.stats
         self._fail_worker = fail_worker
-        self._chains: dict[Handler, CallNext] = {}
 
-    async def run(self, delivery: Delivery, slot: Slot) -> None:
-        if not delivery.channel.is_open:
-            return  # the broker has taken it back
-        queue, key, counts = delivery.queue, delivery.key, _FRESH
-        if delivery.exchange in self._indirect or queue not in self._handlers:
-            queue, _, key = self._settler.origin(delivery)
-            counts = self._settler.counts(delivery)
-        handlers = self._handlers[queue]
-        handler = handlers.found.get(key) or handlers.find(key)
-
-        try:
-            if len(delivery.raw) > _PLAIN_PROPERTIES:
-                _check_headers(delivery, counts)
-            if handler is None:
-                raise Unhandled(f"{self._layout.service} has no handler for the key {key!r}")
-            if handler.kind == "event":
-                payload = envelope.read_payload(delivery, handler.decoder)
-            else:
-                payload = self._read_command_or_result(delivery, handler, counts)
-        except (Undecodable, InvalidPayload, Unhandled, Drop, DeadLetter) as error:
-            self._never_ran(delivery, handler, counts, error)
+    async def run(self, work: Work, slot: Slot) -> None:
+        job = work if isinstance(work, Job) else self._read(work)
+        if job and (job.handler.is_gated or self._ordering):
+            job = self._pass_gates(job, slot, is_new=job is not work)
+        if job is None:
             return
 
-        slot.deadline = slot.started + handler.policy.timeout
-        if slot.deadline < self.scheduler.timeouts.due:
-            self.scheduler.timeouts.ring_by(slot.deadline)
-        context = Context(self._scope, delivery, key, counts.attempts + 1)
+        handler = job.handler
         try:
-            while True:
+            if handler.rate_limit and slot.out_of_turn:
+                await self._gates.rate_limits[handler].wait()
+            slot.deadline = slot.started + handler.policy.timeout
+            if slot.deadline < self._scheduler.timeouts.due:
+                self._scheduler.timeouts.ring_by(slot.deadline)
+            while job.delivery.channel.is_open:  # else the broker has taken it back
+                if job.members is None:
+                    context = Context(self._scope, job.delivery, job.key, job.counts.attempts + 1)
+                else:
+                    context = self._batch_context(job.members)
                 try:
-                    result = await _in_own_variables(self._call, handler, payload, context)
-                    break
+                    result = await self._invoker.call(handler, job.payload, context)
                 except (KeyboardInterrupt, GeneratorExit):
                     raise
                 except BaseException as error:
+                    if await self._attempt_failed(job, context, slot, error):
+                        continue
+                    break
+                if self._breaker.failed:
+                    self._breaker.succeeded()
+                if context._outputs or handler.kind == "command" or job.members:
+                    self._settler.finish(handler, context, result)
+                else:
                     context._outputs = None
-                    counts = replace(counts, attempts=context.attempt)
-                    retry = await self._attempt_failed(delivery, handler, context, counts, slot, error)
-                if retry is None:
-                    return
-                counts = retry
-                context = Context(self._scope, delivery, key, counts.attempts + 1)
-                if not isinstance(payload, CommandError):
-                    payload = envelope.read_payload(delivery, handler.decoder)  # the last attempt may have changed it
+                    self._settler.handled(job.delivery, handler, job.key)
+                break
         finally:
             slot.deadline = math.inf
             if slot.expired:
                 slot.expired = False
                 while slot.task.uncancel():
                     pass
+            if self._stats.timed:
+                self._stats.tallies[handler].took(self._clock.now() - slot.started)
+            if self._ordering and job.order_value is not None and not job.resting:
+                self._ordering.finished(job)
+        if self._publisher.count and self._publisher.is_full:
+            await self._publisher.wait_for_room()
 
-        outputs, context._outputs = context._outputs, None
-        if self._breaker.failed:
-            self._breaker.succeeded()
-        if outputs or handler.kind == "command":
-            self._settler.finish(delivery, handler, context, outputs or [], result)
-            if self._publisher.is_full:
-                await self._publisher.wait_for_room()
-        else:
-            self._settler.handled(delivery, key)
+    def _read(self, delivery: Delivery) -> Job | None:
+        if not delivery.channel.is_open:
+            return None
+        queue, key, counts = delivery.queue, delivery.key, _FRESH
+        if delivery.exchange in self._indirect or queue not in self._handlers:
+            queue, _, key = self._settler.origin(delivery)
+            counts = self._settler.counts(delivery)
+        handlers = self._handlers[queue]
+        handler = handlers.found.get(key) or handlers.find(key)
+        try:
+            if len(delivery.raw) > _PLAIN_PROPERTIES:
+                _check_headers(delivery, counts)
+            if handler is None:
+                raise Unhandled(f"{self._layout.service} has no handler for the key {key!r}")
+            if handler.kind == "event":
+                return Job(delivery, key, counts, handler, envelope.read_payload(delivery, handler.decoder))
+            return Job(delivery, key, counts, handler, self._read_command_or_result(delivery, handler, counts))
+        except (Undecodable, InvalidPayload, Unhandled, Drop, DeadLetter) as error:
+            self._never_ran(delivery, handler, counts, error)
+            return None
 
     def _read_command_or_result(self, delivery: Delivery, handler: Handler, counts: Counts) -> Any:
         if handler.kind == "command":
@@ -139,96 +149,85 @@ class Pipeline:
             return error
         return envelope.read_payload(delivery, handler.decoder)
 
+    def _pass_gates(self, job: Job, slot: Slot, is_new: bool) -> Job | None:
+        job.resting = False
+        try:
+            admitted = self._gates.admit(job, slot, is_new)
+            if admitted and not is_new and job.handler.kind == "command":  # its deadline may have passed meanwhile
+                self._read_command_or_result(job.delivery, job.handler, job.counts)
+        except (Drop, DeadLetter) as error:
+            self._never_ran(job.delivery, job.handler, job.counts, error)
+            return None
+        return admitted
+
     def _never_ran(self, delivery: Delivery, handler: Handler | None, counts: Counts, error: Exception) -> None:
         if isinstance(error, PastLimit):  # the message may be sound, so no policy may drop it
             decision = Decision("dead", "undecodable", counts)
         else:
-            reasons: dict[type, Reason] = {
-                Undecodable: "undecodable",
-                InvalidPayload: "invalid",
-                Unhandled: "unhandled",
-            }
             policy = handler.policy if handler else self._definition.policy
-            decision = decide(error, policy, counts, reason=reasons.get(type(error)), outage=self._breaker.in_outage)
+            decision = decide(error, policy, counts, reason=_REASONS.get(type(error)), outage=self._breaker.in_outage)
         self._settler.fail(Failure(delivery, handler, error, decision, raised=False))
 
-    def _call(self, handler: Handler, payload: Any, context: Context) -> Any:
-        handling.set(context)
-        if self._definition.middleware:
-            return self._through_middleware(handler, payload, context)
-        return self._call_handler(handler, payload, context)
+    def _batch_context(self, members: list[Job]) -> Context:
+        return BatchContext(
+            [Context(self._scope, each.delivery, each.key, each.counts.attempts + 1) for each in members]
+        )
 
-    def _call_handler(self, handler: Handler, payload: Any, context: Context) -> Any:
-        if not handler.is_async:
-            return self._call_in_thread(handler, payload, context)
-        return handler.call(payload, context) if handler.takes_context else handler.call(payload)
-
-    async def _call_in_thread(self, handler: Handler, payload: Any, context: Context) -> Any:
-        arguments = (payload, context) if handler.takes_context else (payload,)
-        result = await self._threads.run(context, handler.call, *arguments)
-        # A plain decorator around an async function hands back work that is still to be done.
-        return await result if result is not None and inspect.isawaitable(result) else result
-
-    async def _through_middleware(self, handler: Handler, payload: Any, context: Context) -> Any:
-        chain = self._chains.get(handler)
-        if chain is None:
-            chain = partial(self._call_handler, handler)
-            for middleware in reversed(self._definition.middleware):
-                chain = partial(_call_middleware, middleware, chain)
-            self._chains[handler] = chain
-        return await chain(payload, context)
-
-    async def _attempt_failed(
-        self,
-        delivery: Delivery,
-        handler: Handler,
-        context: Context,
-        counts: Counts,
-        slot: Slot,
-        error: BaseException,
-    ) -> Counts | None:
-        """Wait and return the counts for a retry in place, or else give the message its outcome."""
-        if slot.aborted:
-            self._settler.hand_back(delivery)
-            return None
-        if slot.expired:
-            self._timed_out(delivery, handler, context, counts, error)
-            return None
+    async def _attempt_failed(self, job: Job, context: Context, slot: Slot, error: BaseException) -> bool:
+        """Wait and return true for a retry in place, or else give the message its outcome."""
+        handler = job.handler
+        for each in {context, *context._messages()}:
+            each._outputs = None
+        _recount(job, lambda counts: replace(counts, attempts=counts.attempts + 1))
+        if slot.aborted or slot.expired:
+            self._cancelled(job, context, slot, error)
+            return False
         if isinstance(error, CommandError) and handler.kind == "command":
             self._breaker.succeeded()
-            self._settler.finish(delivery, handler, context, [], error)
-            return None
+            self._settler.finish(handler, context, error)
+            return False
 
-        decision = decide(error, handler.policy, counts, outage=self._breaker.in_outage)
-        failure = Failure(delivery, handler, error, decision)
-        if decision.retries_used_up:
-            self._breaker.retries_used_up(delivery, failure.summary)
-            failure.decision = decide(error, handler.policy, counts, outage=self._breaker.in_outage)
+        decision = decide(error, handler.policy, job.counts, outage=self._breaker.in_outage)
         if decision.action != "retry":
-            self._settler.fail(failure)
-            return None
-        self._settler.report(failure)
+            if len(context._messages()) > 1:
+                self._split(job, singly=False)
+                return False
+            failure = Failure(job.delivery, handler, error, decision)
+            if decision.retries_used_up:
+                self._breaker.retries_used_up(job.delivery, failure.summary)
+                failure.decision = decide(error, handler.policy, job.counts, outage=self._breaker.in_outage)
+            self._give_outcome(job, slot, failure)
+            return False
+
+        for delivery in deliveries_of(job):
+            self._settler.report(Failure(delivery, handler, error, decision))
+        _recount(job, lambda counts: replace(counts, retries=decision.counts.retries))
         try:
             await self._clock.sleep(decision.delay * random.uniform(1, 1.25))
+            if handler.rate_limit:
+                await self._gates.rate_limits[handler].wait()
         except asyncio.CancelledError:
-            if slot.expired:
-                self._timed_out(delivery, handler, context, counts, error)
-            else:
-                self._settler.hand_back(delivery)
-            return None
-        return decision.counts if delivery.channel.is_open else None
+            self._cancelled(job, context, slot, error)
+            return False
+        _read_again(job)
+        return True
 
-    def _timed_out(
-        self, delivery: Delivery, handler: Handler, context: Context, counts: Counts, last: BaseException
-    ) -> None:
+    def _cancelled(self, job: Job, context: Context, slot: Slot, last: BaseException) -> None:
+        handler, abandoned = job.handler, self._invoker.threads.abandoned
+        if slot.aborted or not slot.expired:
+            for delivery in deliveries_of(job):
+                self._settler.hand_back(delivery)
+            return
         error = HandlerTimeout(f"{handler.name} did not finish in {handler.policy.timeout:g} s")
         error.__cause__ = last  # its traceback shows where the handler was
-        abandoned = self._threads.abandoned
-        if context in abandoned.values():
-            decision = Decision("dead", "timeout", counts)  # it still runs, so it must not run again
+        if context in abandoned.values():  # it still runs, so it must not run again
+            for each in job.members or [job]:
+                self._settler.fail(Failure(each.delivery, handler, error, Decision("dead", "timeout", each.counts)))
+        elif len(context._messages()) > 1:
+            self._split(job, singly=True)  # halving would spend the timeout at every level
         else:
-            decision = decide(error, handler.policy, counts, reason="timeout", outage=self._breaker.in_outage)
-        self._settler.fail(Failure(delivery, handler, error, decision))
+            decision = decide(error, handler.policy, job.counts, reason="timeout", outage=self._breaker.in_outage)
+            self._give_outcome(job, slot, Failure(job.delivery, handler, error, decision))
         if len(abandoned) >= self._definition.concurrency:
             self._fail_worker(
                 WorkerFailed(
@@ -237,9 +236,37 @@ class Pipeline:
                 )
             )
 
+    def _split(self, batch: Job, singly: bool) -> None:
+        _read_again(batch)
+        self._gates.batches.split(batch, singly)
 
-def _call_middleware(middleware: Any, call_next: CallNext, payload: Any, context: Context) -> Any:
-    return middleware(payload, context, call_next)
+    def _give_outcome(self, job: Job, slot: Slot, failure: Failure) -> None:
+        if failure.decision.action == "requeue":
+            self._breaker.postponed += 1
+            if self._ordering and job.order_value is not None and job.delivery.channel.is_open:
+                failure.decision = self._ordering.wait_in_place(
+                    job, failure.decision, slot.started, self._breaker.in_outage
+                )
+        if job.resting:
+            _read_again(job)
+            self._settler.report(failure)
+        else:
+            self._settler.fail(failure)
+
+
+def _recount(job: Job, change: Callable[[Counts], Counts]) -> None:
+    for each in (job, *(job.members or ())):
+        each.counts = change(each.counts)
+
+
+def _read_again(job: Job) -> None:
+    """The failed attempt may have changed its payload."""
+    if job.members:
+        for each in job.members:
+            _read_again(each)
+        job.payload = [each.payload for each in job.members]
+    elif not isinstance(job.payload, CommandError):
+        job.payload = envelope.read_payload(job.delivery, job.handler.decoder)
 
 
 def _check_headers(delivery: Delivery, counts: Counts) -> None:
@@ -255,21 +282,3 @@ def _check_headers(delivery: Delivery, counts: Counts) -> None:
             except ValueError:
                 what = f"cannot be decoded, or is nested more than {limits.HEADER_NESTING} levels deep"
                 raise PastLimit(f"the header {name.decode(errors='replace')!r} {what}") from None
-
-
-@types.coroutine
-def _in_own_variables(start: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> Generator[Any, Any, Any]:
-    """Await `start(*args)` with context variables of its own, as a new task would, without the cost of one."""
-    run = contextvars.copy_context().run
-    coroutine = run(start, *args)
-    step: Callable[[Any], Any] = coroutine.send
-    value = None
-    while True:
-        try:
-            waited_for = run(step, value)
-        except StopIteration as finished:
-            return finished.value
-        try:
-            step, value = coroutine.send, (yield waited_for)
-        except BaseException as error:
-            step, value = coroutine.throw, error

@@ -4,10 +4,10 @@ import asyncio
 import contextvars
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
-from leveret.broker.message import Delivery
 from leveret.clock import Alarm, Clock, Signal, resolve
+from leveret.worker.job import Work
 
 LONGEST_TURN = 0.005  # handlers that never wait must still let acks and heartbeats out
 CANCEL_AGAIN_AFTER = 10
@@ -16,7 +16,7 @@ CANCEL_AGAIN_AFTER = 10
 class Slot:
     """A long-lived task that runs one message after another, since a task for each would cost too much."""
 
-    __slots__ = ("aborted", "deadline", "expired", "started", "task")
+    __slots__ = ("aborted", "deadline", "expired", "out_of_turn", "started", "task")
 
     def __init__(self) -> None:
         self.task: asyncio.Task[None]
@@ -24,23 +24,18 @@ class Slot:
         self.deadline = math.inf
         self.expired = False  # cancelled for its timeout
         self.aborted = False  # cancelled because the worker stops
+        self.out_of_turn = False  # a probe, a suspect or a nested command, which must not be put off
 
 
 class Scheduler:
     """Starts messages in the order of arrival, `concurrency` at a time, unless something holds it."""
 
-    def __init__(
-        self,
-        run: Callable[[Delivery, Slot], Awaitable[None]],
-        concurrency: int,
-        clock: Clock,
-        changed: Signal,
-    ) -> None:
-        self.waiting: deque[Delivery] = deque()
+    def __init__(self, concurrency: int, clock: Clock, changed: Signal) -> None:
+        self.waiting: deque[Work] = deque()
         self.busy = 0
         self.holds: set[str] = set()
         self.timeouts = Alarm(clock, self._cancel_late)
-        self._run = run
+        self.run: Callable[[Work, Slot], Awaitable[None]]
         self._concurrency = concurrency
         self._clock = clock
         self._changed = changed
@@ -51,19 +46,24 @@ class Scheduler:
         self._idle: list[asyncio.Future[None]] = []
         self._turn_started = 0.0
 
-    def submit(self, deliveries: list[Delivery]) -> None:
-        self.waiting.extend(deliveries)
+    def submit(self, work: Iterable[Work]) -> None:
+        self.waiting.extend(work)
         self._wake(1)
         if len(self.waiting) > 1:
             # If handlers do not wait, the first slot will have done them all by then.
             self._loop.call_soon(self._wake)
 
-    def start_now(self, delivery: Delivery) -> asyncio.Task[None]:
+    def resume(self, *work: Work) -> None:
+        """Put work that has waited elsewhere ahead of all that is new."""
+        self.waiting.extendleft(reversed(work))
+        self._wake(len(work))
+
+    def start_now(self, work: Work) -> asyncio.Task[None]:
         """Run a message at once, whatever holds the others."""
         self.busy += 1
         slot = Slot()
-        slot.started = self._clock.now()
-        self._spawn(slot, self._run(delivery, slot))
+        slot.started, slot.out_of_turn = self._clock.now(), True
+        self._spawn(slot, self.run(work, slot))
         slot.task.add_done_callback(lambda _: self._finished())
         return slot.task
 
@@ -74,7 +74,7 @@ class Scheduler:
         self.holds.discard(reason)
         self._wake()
 
-    def take_waiting(self) -> list[Delivery]:
+    def take_waiting(self) -> list[Work]:
         taken = list(self.waiting)
         self.waiting.clear()
         return taken
@@ -111,7 +111,7 @@ class Scheduler:
         self._slots.add(slot)
 
     async def _work(self, slot: Slot) -> None:
-        waiting, holds, now, run = self.waiting, self.holds, self._clock.now, self._run
+        waiting, holds, now, run = self.waiting, self.holds, self._clock.now, self.run
         try:
             while not (slot.aborted or slot.task.cancelling()):
                 if not waiting or holds:

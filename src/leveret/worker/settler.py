@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
@@ -12,9 +11,9 @@ from leveret import codec, envelope
 from leveret.broker import properties
 from leveret.broker.message import Delivery, Message
 from leveret.clock import Signal
-from leveret.context import Context, Output, Scope
+from leveret.context import Context, Scope
 from leveret.envelope import Origin
-from leveret.errors import CommandError, InvalidMessage, PublishError, PublishRefused, Unroutable
+from leveret.errors import CommandError, Crashed, InvalidMessage, PublishError, PublishRefused, Unroutable
 from leveret.handlers import Handler
 from leveret.policy import Counts, Decision, Reason
 from leveret.sending.composer import MessageOptions, handling, new_id
@@ -23,6 +22,7 @@ from leveret.topology import SUSPECTS_KEY
 from leveret.worker.definition import Definition, OutcomeName, Report
 from leveret.worker.failure import Failure
 from leveret.worker.mover import Mover
+from leveret.worker.stats import Stats
 
 log = logging.getLogger("leveret")
 
@@ -40,9 +40,8 @@ class Settler:
     """No method waits: the slow part goes on in the background, and `pending` holds those deliveries."""
 
     def __init__(self, definition: Definition, scope: Scope, mover: Mover) -> None:
-        self.counts_by_outcome: Counter[OutcomeName] = Counter()
-        self.requeues_begun = 0
-        self.pending: set[Delivery] = set()
+        self.stats = Stats(definition.all_handlers())
+        self.pending: dict[Delivery, Callable[[], None] | None] = {}  # each with what to call afterwards
         self.settled = Signal()
         self._definition = definition
         self._layout = definition.layout
@@ -68,63 +67,65 @@ class Settler:
     def counts(self, delivery: Delivery) -> Counts:
         return envelope.read_counts(delivery) if self.came_back(delivery) else Counts()
 
-    def handled(self, delivery: Delivery, key: str) -> None:
+    def handled(self, delivery: Delivery, handler: Handler, key: str) -> None:
         if delivery.channel.is_open:
             delivery.channel.ack(delivery)
-            self.counts_by_outcome["handled"] += 1
+            self.stats.tallies[handler].outcomes["handled"] += 1
             if self._observers:
                 self._observe(Report(self._layout.service, "handled", key, delivery.id))
 
-    def finish(
-        self, delivery: Delivery, handler: Handler, context: Context, outputs: list[Output], result: Any
-    ) -> None:
+    def finish(self, handler: Handler, context: Context, result: Any) -> None:
         """Send a handler's outputs, then a command's result, and ack when all are confirmed."""
+        items, outputs = context._messages(), context._outputs or []
+        if items[0] is not context:
+            outputs = [*(output for item in items for output in item._outputs or ()), *outputs]
+        for item in items:
+            item._outputs = None
+            self.pending[item._delivery] = None
+        context._outputs = None
         missing, refusal = len(outputs), None
-
-        def dead(error: BaseException, reason: Reason) -> None:
-            counts = replace(self.counts(delivery), attempts=context.attempt)
-            self.fail(Failure(delivery, handler, error, Decision("dead", reason, counts), raised=False))
 
         def output_done(error: BaseException | None) -> None:
             nonlocal missing, refusal
             missing, refusal = missing - 1, refusal or error
-            if missing:
+            if missing > 0:
                 return
             if refusal is None and answer:
-                self._sender.send(self._result_publication(delivery, answer, all_done))
+                self._sender.send(self._result_publication(context._delivery, answer, all_done))
             else:
                 all_done(refusal)
 
         def all_done(error: BaseException | None) -> None:
-            if isinstance(error, PublishRefused | Unroutable):
-                dead(error, "rejected")
-                return
-            if error is None:
-                self.handled(delivery, context.key)
-            self._forget(delivery)  # any other error means that the worker is closing
+            for item in items:
+                delivery = item._delivery
+                if isinstance(error, PublishRefused | Unroutable | InvalidMessage):  # running it again cannot help
+                    reason: Reason = "unexpected" if isinstance(error, InvalidMessage) else "rejected"
+                    decision = Decision("dead", reason, replace(self.counts(delivery), attempts=item.attempt))
+                    self.fail(Failure(delivery, handler, error, decision, raised=False))
+                    continue
+                if error is None:
+                    self.handled(delivery, handler, item.key)
+                self._forget(delivery)  # any other error means that the worker is closing
 
         try:
-            answer = self._result(delivery, context, result) if handler.kind == "command" else None
+            answer = self._result(context._delivery, context, result) if handler.kind == "command" else None
         except InvalidMessage as error:
-            dead(error, "unexpected")  # running the handler again would not help
+            all_done(error)
             return
-        self.pending.add(delivery)
         if not outputs:
-            missing = 1
             output_done(None)
         for message, routed in outputs:
             self._sender.send(Publication(message, routed, output_done))
 
     def fail(self, failure: Failure) -> None:
-        self.requeues_begun += failure.decision.action == "requeue"
         self._in_background(failure.delivery, self._fail(failure))
 
     def hand_back(self, delivery: Delivery) -> None:
         """Return a message through no fault of its own."""
         if delivery.queue == self._layout.suspects:  # a release would count as a crash
             self._in_background(delivery, self.to_suspects(delivery, self.crashes(delivery)))
-        else:
-            delivery.channel.release(delivery)
+        elif not (self._definition.order_by and delivery.queue == self._layout.queue("events")):
+            delivery.channel.release(delivery)  # ordered events go back all together, when the channel closes
 
     def send_to_back(self, delivery: Delivery) -> None:
         """Move a message to the back of its queue, unrun and with its delivery count reset."""
@@ -140,7 +141,10 @@ class Settler:
     def report(self, failure: Failure) -> None:
         delivery, decision = failure.delivery, failure.decision
         outcome, key = _OUTCOMES[decision.action], self.origin(delivery).key
-        self.counts_by_outcome[outcome] += 1
+        self.stats.tallies[failure.handler].outcomes[outcome] += 1
+        context = Context(self._scope, delivery, key, decision.counts.attempts)
+        if (tracer := self._definition.settings.tracing) and outcome != "retried":
+            tracer.settled(context, outcome, failure.error)
         level = logging.ERROR if outcome == "dead" else logging.INFO if outcome == "retried" else logging.WARNING
         if log.isEnabledFor(level):
             fate = {
@@ -150,7 +154,7 @@ class Settler:
                 "dead": f"is a dead letter ({decision.reason})",
             }[outcome]
             surprising = failure.raised and decision.reason in ("unexpected", "timeout")
-            token = handling.set(Context(self._scope, delivery, key, decision.counts.attempts))
+            token = handling.set(context)
             log.log(
                 level,
                 "%s: %r (id %s) %s: %s",
@@ -213,7 +217,7 @@ class Settler:
             envelope.TIME: envelope.milliseconds(self._clock.wall()),
             envelope.WORKER: self._scope.worker,
             **envelope.count_headers(decision.counts),
-            envelope.CRASHES: self.crashes(delivery) + 1 if decision.reason == "crashed" else None,
+            envelope.CRASHES: failure.error.crashes if isinstance(failure.error, Crashed) else None,
             **failure.headers(),
             envelope.TRACEBACK: failure.traceback(),
         }
@@ -253,6 +257,7 @@ class Settler:
         if self._layout.lane(origin.queue) != "commands" or not delivery.channel.is_open:
             return
         context = Context(self._scope, delivery, origin.key, 0)
+        context._outputs = None
         try:
             if answer := self._result(delivery, context, failure.as_result()):
                 await self._mover.confirmed(delivery, partial(self._result_publication, delivery, answer))
@@ -272,7 +277,7 @@ class Settler:
             reply_to,
             value,
             MessageOptions(content_type=codec.CBOR if asked_in_cbor else codec.JSON),
-            conversation=context.conversation_id,
+            cause=context,
             id_seed=context._id_seed(-1),
             own=_STATUS[status],
             correlation_id=context.correlation_id,
@@ -299,13 +304,14 @@ class Settler:
                 log.error("%s: a message could not be settled", self._layout.service, exc_info=error)
                 delivery.channel.release(delivery)
 
-        self.pending.add(delivery)
+        self.pending.setdefault(delivery)
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(ended)
 
     def _forget(self, delivery: Delivery) -> None:
-        self.pending.discard(delivery)
+        if afterwards := self.pending.pop(delivery, None):
+            afterwards()
         self.settled.fire()
 
     def _observe(self, report: Report) -> None:

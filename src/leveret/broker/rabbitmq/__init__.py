@@ -80,7 +80,8 @@ class RabbitConnection(Connection):
     async def close(self) -> None:
         try:
             if self._adapter.is_open:
-                self._adapter.flush()
+                for channel in list(self._adapter.inboxes.values()):
+                    channel.close()
                 self._adapter.close()
                 if not self.alarm:  # a broker that has stopped reading will not answer
                     await asyncio.wait([self.closed], timeout=CLOSE_TIMEOUT)

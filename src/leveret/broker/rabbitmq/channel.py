@@ -196,10 +196,10 @@ class RabbitChannel(Channel):
         highest = max(acks)
         oldest = next(iter(self._unsettled), highest + 1)
         if oldest < highest:
-            out += [settle(ACK, tag) for tag in acks if tag > oldest]
             highest = max((tag for tag in acks if tag < oldest), default=0)
         if highest:
             out.append(settle(ACK, highest, multiple=True))
+        out += [settle(ACK, tag) for tag in acks if tag > highest]
 
     async def _ask(
         self,
@@ -241,6 +241,9 @@ class RabbitChannel(Channel):
             self._write_acks()
             self._end(cause)
             if not (self._pika.is_closed or self._pika.is_closing):
+                # pika would cancel the consumers first, and a single active consumer's successor would
+                # then start before the messages that this channel holds are back in the queue.
+                self._pika._consumers.clear()
                 self._pika.close()
 
     def _end(self, cause: BrokerError) -> None:

@@ -31,9 +31,7 @@ def run(
         int | None, typer.Option(min=1, help="Supervise this many processes, and restart any that dies.")
     ] = None,
     grace: Annotated[float, typer.Option(min=0, help="Seconds that running handlers get after a signal.")] = GRACE,
-    http: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /live and /ready; on every address by default.")
-    ] = None,
+    http: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /live, /ready and /metrics.")] = None,
     reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file here changes.")] = False,
     log_level: Annotated[Level, typer.Option(case_sensitive=False)] = Level.INFO,
     json: Annotated[bool, typer.Option("--json", help="Log one GELF object a line.")] = False,

@@ -20,6 +20,7 @@ from leveret.logs import BusLogHandler
 from leveret.sending.sender import Health
 from leveret.service import Service
 from leveret.worker import Worker
+from leveret.worker.stats import Sample
 
 log = logging.getLogger("leveret")
 
@@ -70,7 +71,7 @@ class Process:
                 self._line.sendall(json.dumps(news).encode() + b"\n")
 
     async def _main(self, services: list[Service]) -> None:
-        async with serving_probes(None if self._line else self._options.http, self._health):
+        async with serving_probes(None if self._line else self._options.http, self._health, self._samples):
             loop, tasks = asyncio.get_running_loop(), [asyncio.create_task(self._work(each)) for each in services]
             stop = loop.create_future()
             self._interrupt = lambda: loop.call_soon_threadsafe(stop.cancel)
@@ -92,6 +93,8 @@ class Process:
         async with service.starting(self._options.url, grace=self._options.grace) as worker:
             self._workers[service.name] = worker
             self.tell(stage="started")
+            if self._options.http:
+                worker.samples()  # starts the timing
             await worker.wait_until_consuming(None)
             self.tell(stage="consuming")
             log.info("%s is consuming from %s", service.name, " and ".join(service.definition.queues()))
@@ -105,10 +108,13 @@ class Process:
         reasons = await asyncio.gather(*(of(*each) for each in self._workers.items()))
         return Health(not any(reasons), "; ".join(filter(None, reasons)))
 
+    def _samples(self) -> list[Sample]:
+        return [sample for worker in self._workers.values() if worker for sample in worker.samples()]
+
     async def _report(self) -> None:
         while self._line and self._options.http:
             health = await self._health()
-            self.tell(health=health)
+            self.tell(health=health, samples=self._samples())
             await asyncio.sleep(REPORT_EVERY if health else REPORT_EVERY / 4)
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -1,7 +1,7 @@
 """Keeps worker processes running.
 
 Each child holds one end of a socket pair. A byte down it asks for a graceful stop, its closing ends the
-child at once, and the child's health comes back up it.
+child at once, and the child's health and metrics come back up it.
 """
 
 import asyncio
@@ -11,12 +11,14 @@ import os
 import signal
 import socket
 import sys
+from collections import defaultdict
 from contextlib import suppress
 
 from leveret.cli.run.options import Options
 from leveret.cli.run.probes import serving_probes
 from leveret.clock import Clock, backoff, resolve
 from leveret.sending.sender import Health
+from leveret.worker.stats import Sample
 
 log = logging.getLogger("leveret")
 
@@ -35,6 +37,8 @@ class Supervisor:
         self._reload = reload
         self._clock = Clock()
         self._healths: dict[int, tuple[Health, float]] = {}
+        self._samples: dict[int, list[Sample]] = {}
+        self._totals: defaultdict[tuple[str, tuple[str, ...]], float] = defaultdict(float)  # of ended children
         self._stages: dict[int, str] = {}
         self._has_consumed = False
         self._exit_code = 0
@@ -47,7 +51,7 @@ class Supervisor:
         for each in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(each, self._on_signal, each)
         watching = asyncio.create_task(self._watch_files()) if self._reload else None
-        async with serving_probes(self._options.http, self._health):
+        async with serving_probes(self._options.http, self._health, self._all_samples):
             while not self._stop.done():
                 await asyncio.gather(*(self._keep(number) for number in range(1, self._count + 1)))
                 self._restart, self._has_consumed = loop.create_future(), False
@@ -95,7 +99,7 @@ class Supervisor:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone
             )
-        reader, writer = await asyncio.open_connection(sock=ours)
+        reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
         listening, ended = asyncio.create_task(self._listen(number, reader)), asyncio.create_task(child.wait())
         await self._clock.wait(ended, self._stop, self._restart)
         if not ended.done():
@@ -108,6 +112,8 @@ class Supervisor:
         listening.cancel()
         writer.close()
         self._healths.pop(number, None)
+        for sample in self._samples.pop(number, []):
+            self._totals[sample.name, tuple(sample.labels)] += sample.value if sample.cumulative else 0
         return code
 
     async def _listen(self, number: int, reader: asyncio.StreamReader) -> None:
@@ -119,6 +125,11 @@ class Supervisor:
                     self._has_consumed |= news["stage"] == "consuming"
                 else:
                     self._healths[number] = Health(*news["health"]), self._clock.now()
+                    self._samples[number] = [Sample(*sample) for sample in news["samples"]]
+
+    def _all_samples(self) -> list[Sample]:
+        ended = [Sample(name, labels, value) for (name, labels), value in self._totals.items()]
+        return [*ended, *(sample for samples in self._samples.values() for sample in samples)]
 
     async def _health(self) -> Health:
         if self._stop.done():
