@@ -143,6 +143,9 @@ class ScriptedChannel(Channel):
         self._check_open()
         return QueueState(len(self._broker.queues[queue]), int(queue in self.consumers))
 
+    async def inspect_exchange(self, exchange):
+        self._check_open()
+
     async def consume(self, queue, prefetch, receiver, arguments=None):
         self._check_open()
         self.consumers[queue] = prefetch, receiver
