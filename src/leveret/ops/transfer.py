@@ -15,7 +15,15 @@ from functools import partial
 from leveret.broker.interface import Channel
 from leveret.broker.message import Delivery, Message
 from leveret.clock import Clock, Signal, resolve
-from leveret.errors import BrokerError, InvalidMessage, LeveretError, PublishRefused, TargetMissing, Unroutable
+from leveret.errors import (
+    BrokerError,
+    InvalidMessage,
+    LeveretError,
+    PublishRefused,
+    TargetMissing,
+    Unroutable,
+    UsageError,
+)
 from leveret.sending.publisher import Publication, Publisher
 
 CHUNK = 4000  # messages asked of the broker at a time, unless that would take too many consumers
@@ -69,9 +77,11 @@ class _Chunk:
         self._bytes = 0
 
     def add(self, deliveries: Batch) -> None:
+        if self._overflow.closed:  # the reader has given up
+            return
         for each in deliveries:
             self._bytes += len(each.body) + len(each.raw)
-            if self._bytes > MEMORY_BYTES and not self._overflow.closed:
+            if self._bytes > MEMORY_BYTES:
                 self._put_aside(each)
         self.deliveries += deliveries
         self.grown.fire()
@@ -174,9 +184,7 @@ async def transfer(
         if progress:
             progress(tally)
         for error in filter(None, errors):
-            if isinstance(error, TargetMissing) or not isinstance(error, Unroutable | PublishRefused):
-                raise error
-            _count_refusal(tally, error)
+            count_refusal(tally.refusals, error)
 
     async def wait_for_window(size: int) -> None:
         while moving and (len(moving) > size or moving[0].done()):
@@ -196,7 +204,7 @@ async def transfer(
                     try:
                         made = copy(delivery)
                     except InvalidMessage as error:
-                        _count_refusal(tally, error)
+                        count_refusal(tally.refusals, error)
                         continue
                     if made:
                         originals.append(delivery)
@@ -254,6 +262,14 @@ class Pace:
                 await self._clock.sleep(start - self._clock.now())
 
 
-def _count_refusal(tally: Tally, error: BaseException) -> None:
+def check_rate(rate: float | None) -> None:
+    if rate is not None and not 0.01 <= rate <= 1e9:
+        raise UsageError(f"the rate must be at least 0.01 messages a second, not {rate!r}")
+
+
+def count_refusal(refusals: Counter[str], error: BaseException) -> None:
+    """Count an error that concerns one message, and raise any other."""
+    if isinstance(error, TargetMissing) or not isinstance(error, InvalidMessage | Unroutable | PublishRefused):
+        raise error
     cause = str(error)
-    tally.refusals[cause if cause in tally.refusals or len(tally.refusals) < 20 else "other causes"] += 1
+    refusals[cause if cause in refusals or len(refusals) < 20 else "other causes"] += 1

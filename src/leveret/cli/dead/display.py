@@ -1,0 +1,128 @@
+"""Dead letters for people's eyes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from itertools import chain, islice
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from leveret.cli.terminal import out, safe
+from leveret.ops.dead import Group, Letter, Plan, body_text, named_properties
+
+SHOWN_GROUPS = 10
+SHOWN_BODY = 100_000  # characters
+
+
+def when(time: datetime | None) -> str:
+    """In local time, as --since reads it."""
+    return time.astimezone().strftime("%Y-%m-%d %H:%M:%S") if time else "-"
+
+
+def counted(count: int, noun: str = "dead letter") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> int:
+    """Print rows as they come, and count them. Only the last column is cut, so an id can always be copied."""
+    cells = ([safe("-" if cell is None else cell) for cell in row] for row in rows)
+    first = list(islice(cells, 200))
+    if not first:
+        return 0
+    widths = [min(max(map(cell_len, column)), 40) for column in zip(titles, *first, strict=True)][:-1]
+    for count, (*row, last) in enumerate(chain([titles], first, cells)):
+        start = "".join(
+            cell + " " * max(width - cell_len(cell), 0) + "  " for cell, width in zip(row, widths, strict=True)
+        )
+        room = max(out.width - cell_len(start), 40) if out.is_terminal else len(last)
+        line = start + (last if len(last) <= room else last[: room - 3] + "...")
+        if count:
+            sys.stdout.write(line + "\n")
+        else:
+            out.print(Text(line, style="bold"), soft_wrap=True)
+    return count
+
+
+def cause(group: Group) -> str:
+    return " ".join(filter(None, (f"{group.reason}:", group.error_type, group.place and f"in {group.place}"))).rstrip(
+        ":"
+    )
+
+
+def print_group(group: Group) -> None:
+    out.print(
+        Text.assemble((group.group, "bold cyan"), f"  {group.count:,}  ", (safe(cause(group)), "bold")), soft_wrap=True
+    )
+    keys = [f"{key} ({count:,})" for key, count in islice(group.keys.items(), 5)]
+    others = group.count - sum(islice(group.keys.values(), 5))
+    _fields(
+        {
+            "example": group.error and group.error[:300],
+            "keys": ", ".join(keys + [f"others ({others:,})"] * bool(others)),
+            "time": group.first and f"{when(group.first)} to {when(group.last)}",
+            "replayed": group.replayed and f"{group.replayed:,} failed again after a replay",
+        }
+    )
+
+
+def plan_lines(plan: Plan) -> list[str]:
+    lines = [f"  {each.group}  {each.count:,}  {cause(each)}" for each in plan.groups[:SHOWN_GROUPS]]
+    more = len(plan.groups) - SHOWN_GROUPS
+    return lines + [f"  and {counted(more, 'more group')}"] * (more > 0)
+
+
+def print_letter(letter: Letter) -> None:
+    summary = letter.summary()
+    _heading(f"Dead letter {summary.ref}")
+    _fields(
+        {
+            "id": summary.id,
+            "key": summary.key,
+            "reason": summary.reason,
+            "error": summary.error,
+            "where": summary.place,
+            "group": summary.group,
+            "time": summary.time and when(summary.time),
+            "queue": summary.queue,
+            "exchange": summary.exchange,
+            "handler": summary.handler,
+            "worker": summary.worker,
+            "counts": ", ".join(f"{name} {count}" for name, count in summary.counts.items()),
+            "replayed": summary.replays and counted(summary.replays, "time"),
+            "edited from": summary.edited_from,
+        }
+    )
+    if trace := letter.traceback:
+        _heading("Traceback")
+        print(safe(trace.replace("\r\n", "\n").rstrip(), lines=True))
+    _heading("Properties and headers")
+    headers = {name: value for name, value in letter.message.headers.items() if name not in _TOLD_ABOVE}
+    _fields({name: repr(value) for name, value in [*named_properties(letter).items(), *headers.items()]})
+    _heading(f"Body ({counted(summary.size, 'byte')})")
+    text = body_text(letter)
+    shown = repr(letter.body[:SHOWN_BODY]) if text is None else text
+    print(safe(shown[:SHOWN_BODY], lines=True))
+    if len(shown) > SHOWN_BODY:
+        print("[cut short: --json gives all of it]")
+
+
+_TOLD_ABOVE = {"x-delivery-count", "x-acquired-count", "x-exception-stacktrace", "x-exception-message"} | {
+    f"leveret-{name}"
+    for name in (
+        *("key", "queue", "exchange", "reason", "time", "error", "error-type", "raised-at", "traceback", "handler"),
+        *("worker", "attempts", "requeues", "unexpected", "crashes", "replays", "edited-from", "ref"),
+    )
+}
+
+
+def _heading(text: str) -> None:
+    out.print(Text(text, style="bold"))
+
+
+def _fields(values: dict[str, object]) -> None:
+    shown = {safe(name): safe(value) for name, value in values.items() if value}
+    width = min(max(map(len, shown), default=0), 30)
+    for name, value in shown.items():
+        print(f"  {name:<{width}}  {value}")
+    print()

@@ -1,0 +1,132 @@
+"""Take letters out of a dead-letter queue and put them back, with a record of each."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from leveret.broker.message import Delivery, Message
+from leveret.errors import InvalidMessage, LeveretError
+from leveret.ops import transfer
+from leveret.ops.dead import copies
+from leveret.ops.dead.history import History
+from leveret.ops.dead.letter import Letter, Twins
+from leveret.ops.dead.selection import Selection
+from leveret.ops.dead.spool import Spool
+from leveret.ops.dead.visit import Progress, Visit, check_complete
+
+LAP_SECONDS = 300  # a slow move lets go this often, well within the broker's ack timeout
+
+
+@dataclass
+class Moved:
+    """What an operation did. `refusals` counts, by cause, the chosen letters that stay where they were."""
+
+    action: str | None = None  # its id in the history
+    count: int = 0
+    refusals: Counter[str] = field(default_factory=Counter)
+    new_id: str | None = None  # of an edit's corrected copy
+
+
+class Interrupted(LeveretError):
+    """An operation failed part of the way. `moved` says how far it came; running it again finishes it."""
+
+    def __init__(self, cause: LeveretError, moved: Moved) -> None:
+        super().__init__(f"stopped after {moved.count}: {cause}. Nothing is lost; run it again to finish")
+        self.moved = moved
+
+
+async def take_out(
+    visit: Visit,
+    queue: str,
+    selection: Selection,
+    copy: Callable[[Letter], Message],
+    record: Callable[[list[Letter]], Awaitable[None]],
+    moved: Moved,
+    *,
+    limit: int | None = None,
+    rate: float | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Replace the chosen letters among those that are there now. Each is recorded before it is acked."""
+    lap_size = math.ceil(rate * LAP_SECONDS) if rate else math.inf
+    at_start: int | None = None
+
+    async def lap() -> bool:
+        nonlocal at_start
+        tally, matches, before = transfer.Tally(), selection.matcher(Twins()), moved.count
+        most = min(lap_size, math.inf if limit is None else limit - before)
+        chosen = 0
+        twin_numbers: dict[int, int] = {}
+
+        def choose(delivery: Delivery) -> Message | None:
+            nonlocal chosen
+            # Those that arrived after the start are behind the others, and may be replays that failed again.
+            if chosen < most and tally.read <= total - before and matches(letter := Letter(delivery)):
+                made = copy(letter)
+                chosen += 1
+                if letter.twin > 1:
+                    twin_numbers[delivery.tag] = letter.twin
+                return made
+            return None
+
+        def report(_: transfer.Tally) -> None:
+            if progress:
+                progress(min(before + tally.read - chosen + tally.moved, total), total)
+
+        async with visit.holding(queue) as (channel, count):
+            total = at_start = count if at_start is None else at_start
+            try:
+                # With no limit of its own it reads to the end, which keeps the rest in order.
+                await transfer.transfer(
+                    *(channel, queue, visit.publisher, visit.clock, choose),
+                    count=count,
+                    rate=rate,
+                    before_ack=lambda batch: record([Letter(each, twin_numbers.pop(each.tag, 1)) for each in batch]),
+                    progress=report,
+                    tally=tally,
+                )
+            finally:
+                moved.count, moved.refusals = before + tally.moved, tally.refusals
+            check_complete(queue, tally.read, count)
+        return chosen == lap_size and tally.moved > 0
+
+    while await lap():
+        pass
+
+
+async def put_back(
+    visit: Visit, queue: str, letters: Spool, history: History, moved: Moved, progress: Progress | None
+) -> None:
+    """Send letters to the dead-letter queue. A letter's label is the action that this undoes."""
+    done = 0
+    for batch in _batches(letters.labelled()):
+        sent, messages = [], []
+        for letter, label in batch:
+            try:
+                messages.append(copies.put_back(letter, queue, visit.room))
+                sent.append((letter, {"undoes": label} if label else {}))
+            except InvalidMessage as error:
+                transfer.count_refusal(moved.refusals, error)
+        errors = await transfer.publish_all(visit.publisher, messages, visit.clock)
+        confirmed = [each for each, error in zip(sent, errors, strict=True) if error is None]
+        moved.count += len(confirmed)
+        if confirmed and moved.action:
+            await history.add(moved.action, confirmed)
+        for failure in filter(None, errors):
+            transfer.count_refusal(moved.refusals, failure)
+        done += len(batch)
+        if progress:
+            progress(done, len(letters))
+
+
+def _batches(letters: Iterable[tuple[Letter, str]]) -> Iterator[list[tuple[Letter, str]]]:
+    batch, size = [], 0
+    for each in letters:
+        batch.append(each)
+        size += len(each[0].body) + len(each[0].message.raw)
+        if len(batch) == transfer.BATCH * transfer.WINDOW or size >= transfer.MEMORY_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,393 @@
+"""Everything that an operator can do with one dead-letter queue."""
+
+import asyncio
+import getpass
+import socket
+import ssl
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import IO
+
+from leveret.broker import Url, open_broker
+from leveret.errors import AccessRefused, LeveretError, NotFound, TopologyMismatch, UsageError, check_count
+from leveret.keys import check_name
+from leveret.ops.dead import bodies, copies, export, moves, safety
+from leveret.ops.dead.copies import WayBack
+from leveret.ops.dead.history import ORIGINAL_DAYS, Action, Entry, History, Kind, streams
+from leveret.ops.dead.letter import Letter, Summary, Twins
+from leveret.ops.dead.moves import Interrupted, Moved
+from leveret.ops.dead.selection import Group, Grouping, Selection
+from leveret.ops.dead.spool import Spool
+from leveret.ops.dead.visit import Progress, Visit
+from leveret.ops.management import ManagementUnavailable, open_inventory
+from leveret.ops.transfer import check_rate
+from leveret.topology import ExchangeNames, Layout, Queue
+
+ALL = Selection()
+
+
+class NoSuchLetter(LeveretError):
+    """No dead letter has that ref or id, or several have."""
+
+
+@dataclass(frozen=True)
+class Page:
+    letters: list[Summary]
+    total: int  # of the selection, on all pages
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an operation would move. Pass `count` on as its `limit`, and it moves no more than was shown."""
+
+    count: int
+    groups: list[Group]
+    queues: dict[str, int]  # where a replay would send them; "" stands for those that do not say
+
+
+class DeadLetters:
+    """A service's dead letters, or those in any `queue`. Each call connects by itself, so there is nothing to close.
+
+    A call that reads the queue reads all of it, after waiting up to `wait` seconds for other operators. It may raise
+    `QueueBusy`, `UnsafeQueue` or a `BrokerError`; one that moves letters raises `Interrupted` once it has begun.
+    Cancelling a call, or killing the process, loses nothing. `progress` is called with (done, total).
+
+    Only the management API shows a policy that would make looking destructive. Without it the queue is not read,
+    unless `assume_no_limit` vouches that no delivery limit applies. `who` is the name that the history shows.
+    """
+
+    def __init__(
+        self,
+        service: str | None = None,
+        url: Url = None,
+        *,
+        queue: str | None = None,
+        who: str | None = None,
+        wait: float = 30,
+        assume_no_limit: bool = False,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        if (service is None) == (queue is None):
+            raise UsageError("name either a service or, with --queue, another system's dead-letter queue")
+        self._layout = None if service is None else Layout(service, ExchangeNames())
+        self.queue = self._layout.dead if self._layout else str(queue)
+        check_name("a dead-letter queue's name", self.queue, 240)
+        self.who = who or _login()
+        self._broker = open_broker(url, tls)
+        self._wait = wait
+        self._assume_no_limit = assume_no_limit
+
+    async def groups(self, selection: Selection = ALL, *, progress: Progress | None = None) -> list[Group]:
+        """The letters counted by cause, the largest group first."""
+        grouping = Grouping()
+        async with self._visit() as visit:
+            await self._scan(visit, selection, grouping.add, progress, refs=False)
+        return grouping.groups()
+
+    async def page(
+        self, selection: Selection = ALL, *, offset: int = 0, size: int = 50, progress: Progress | None = None
+    ) -> Page:
+        """Some of the letters in queue order, which is oldest first."""
+        check_count("offset", offset, 0)
+        check_count("size", size)
+        found: list[Summary] = []
+        total = 0
+
+        def look(letter: Letter) -> None:
+            nonlocal total
+            if offset <= total < offset + size:
+                found.append(letter.summary())
+            total += 1
+
+        async with self._visit() as visit:
+            await self._scan(visit, selection, look, progress)
+        return Page(found, total)
+
+    async def letters(
+        self, selection: Selection = ALL, *, limit: int | None = None, progress: Progress | None = None
+    ) -> Spool:
+        """Whole letters in queue order, to iterate over. They wait on disk, and the queue is already free."""
+        spool = Spool()
+        async with self._visit() as visit:
+            await self._scan(visit, selection, _first(limit, spool.add), progress)
+        return spool
+
+    async def get(self, id: str, *, progress: Progress | None = None) -> Letter:
+        """The one letter with this ref or message id. Raises `NoSuchLetter`."""
+        async with self._visit() as visit:
+            return await self._one(visit, id, progress)
+
+    async def plan(
+        self, selection: Selection, *, limit: int | None = None, to: str | None = None, progress: Progress | None = None
+    ) -> Plan:
+        """What `replay` or `discard` would move."""
+        async with self._visit() as visit:
+            planner = _Planner(self._way_back(to))
+            await self._scan(visit, selection, _first(limit, planner.add), progress, refs=False)
+        return planner.plan()
+
+    async def replay(
+        self,
+        selection: Selection,
+        *,
+        limit: int | None = None,
+        rate: float | None = None,
+        to: str | None = None,
+        note: str | None = None,
+        progress: Progress | None = None,
+    ) -> Moved:
+        """Send letters back to the queue that they failed in, or `to` another, with a fresh retry budget."""
+        _check_limit(limit)
+        check_rate(rate)
+        way = self._way_back(to)
+        async with self._visit() as visit:
+            if way.needs_opening:
+                queues = {to or ""}
+                if not to:
+                    await self._scan(visit, selection, lambda each: queues.add(way.queue(each)), progress, refs=False)
+                await way.open(visit, queues)
+            async with self._recorded(visit, "replay", str(selection), note) as (history, action, moved):
+                await moves.take_out(
+                    *(visit, self.queue, selection),
+                    lambda letter: way.replay(letter, visit.room),
+                    lambda letters: history.add(action, ((each, {}) for each in letters)),
+                    moved,
+                    limit=limit,
+                    rate=rate,
+                    progress=progress,
+                )
+        return moved
+
+    async def edit(
+        self, id: str, body: bytes, *, content_type: str | None = None, to: str | None = None, note: str | None = None
+    ) -> Moved:
+        """Send a copy with a corrected body under a new id, and keep the original for 30 days.
+
+        Raises `NoSuchLetter`, or `InvalidMessage` for a body that should be JSON or CBOR and is not.
+        """
+        way = self._way_back(to)
+        async with self._visit(keeps_originals=True) as visit:
+            letter = await self._one(visit, id, None)
+            corrected = bodies.with_body(letter, body, content_type)
+            if way.needs_opening:
+                await way.open(visit, {way.queue(letter)})
+            copy, new_id = way.correction(letter, corrected, visit.room), copies.corrected_id(letter, corrected)
+            async with self._recorded(visit, "edit", f"id {id}", note) as (history, action, moved):
+
+                async def record(_: object) -> None:
+                    await history.send(history.original(action, letter))
+                    await history.add(action, [(letter, {"new_id": new_id})])
+                    moved.new_id = new_id
+
+                only = Selection(ids=[letter.ref])
+                await moves.take_out(visit, self.queue, only, lambda _: copy, record, moved, limit=1)
+        return moved
+
+    async def discard(
+        self,
+        selection: Selection,
+        *,
+        limit: int | None = None,
+        note: str | None = None,
+        progress: Progress | None = None,
+    ) -> Moved:
+        """Remove letters, and keep them for 30 days."""
+        _check_limit(limit)
+        async with (
+            self._visit(keeps_originals=True) as visit,
+            self._recorded(visit, "discard", str(selection), note) as (history, action, moved),
+        ):
+            await moves.take_out(
+                *(visit, self.queue, selection),
+                lambda letter: history.original(action, letter),
+                lambda letters: history.add(action, ((each, {}) for each in letters)),
+                moved,
+                limit=limit,
+                progress=progress,
+            )
+        return moved
+
+    async def importable(self, file: IO[bytes], *, progress: Progress | None = None) -> Spool:
+        """The letters of an export that are not in the queue, for `put_back`. A bad line raises `InvalidMessage`."""
+        present: set[str] = set()
+        async with self._visit() as visit:
+            await self._scan(visit, ALL, lambda each: present.add(each.ref), progress)
+        return await asyncio.to_thread(Spool, (each for each in export.read_export(file) if each.ref not in present))
+
+    async def restorable(
+        self, selection: Selection = ALL, *, action: str | None = None, progress: Progress | None = None
+    ) -> Spool:
+        """Discarded and edited originals that have not been restored, perhaps of one `action`, for `put_back`."""
+        restored: set[str] = set()
+        last_removal: dict[str, str] = {}
+        present: set[str] = set()  # after a kill, a letter can be both kept and still in the queue
+        matches = selection.matcher(None)
+
+        def look(letter: Letter, removed_by: str) -> None:
+            is_back = f"{removed_by} {letter.ref}" in restored or (letter.is_unique and letter.fingerprint in present)
+            if action in (None, removed_by) and not is_back and matches(letter):
+                present.add(letter.fingerprint)
+                spool.add(letter, removed_by)
+
+        def note_restored(owner: Action, entry: Entry) -> None:
+            if owner.kind in ("discard", "edit"):
+                last_removal[entry.ref] = owner.action
+            elif owner.kind in ("restore", "import"):
+                restored.add(f"{entry.undoes or last_removal.get(entry.ref)} {entry.ref}")
+
+        spool = Spool()
+        async with self._visit() as visit:
+            await self._scan(visit, ALL, lambda each: present.add(each.fingerprint), progress, refs=False)
+            history = History(visit, self.queue)
+            await history.actions(note_restored)
+            await history.originals(look)
+        return spool
+
+    async def put_back(self, letters: Spool, *, note: str | None = None, progress: Progress | None = None) -> Moved:
+        """Add what `restorable` or `importable` found to the dead-letter queue."""
+        first = next(letters.labelled(), None)
+        if first is None:
+            return Moved()
+        kind: Kind = "restore" if first[1] else "import"
+        what = "originals" if kind == "restore" else "an export"
+        async with self._visit() as visit, self._recorded(visit, kind, what, note) as (history, _, moved):
+            await moves.put_back(visit, self.queue, letters, history, moved, progress)
+        return moved
+
+    def summarize(self, letters: Iterable[Letter]) -> Plan:
+        """The plan for letters that are already at hand."""
+        planner = _Planner(self._way_back(None))
+        for letter in letters:
+            planner.add(letter)
+        return planner.plan()
+
+    async def history(self, *, action: str | None = None, id: str | None = None) -> list[Action]:
+        """What operators have done, oldest first. It does not wait for one who is at work.
+
+        With an `action`, or a letter's ref or `id`, it gives only the actions concerned, with their `letters`.
+        """
+
+        def keep(owner: Action, entry: Entry) -> bool:
+            asked = action is not None or id is not None
+            return (
+                asked and action in (None, owner.action) and (id is None or id in (entry.ref, entry.id, entry.new_id))
+            )
+
+        async with Visit.open(self._broker, self._wait) as visit:
+            found = await History(visit, self.queue).actions(keep)
+            if not found:
+                await self._check_exists(visit)
+        return [each for each in found if action in (None, each.action) and (id is None or each.letters)]
+
+    @asynccontextmanager
+    async def _visit(self, *, keeps_originals: bool = False) -> AsyncIterator[Visit]:
+        async with Visit.open(self._broker, self._wait) as visit:
+            await self._check_exists(visit)
+            await visit.lock(self.queue)
+            try:
+                async with open_inventory(self._broker) as inventory:
+                    await safety.check_looking(inventory, self.queue)
+                    if keeps_originals:
+                        await safety.check_keeping(inventory, streams(self.queue)[1].name, ORIGINAL_DAYS)
+            except ManagementUnavailable as error:
+                await self._check_without_management(visit, error)
+            yield visit
+
+    async def _check_exists(self, visit: Visit) -> None:
+        if not await visit.state(self.queue):
+            cure = "check the service's name; its first worker declares that" if self._layout else "check its name"
+            raise NotFound(f"there is no queue {self.queue!r} at {self._broker.address}: {cure}")
+
+    async def _check_without_management(self, visit: Visit, absent: ManagementUnavailable) -> None:
+        if not self._assume_no_limit:
+            raise safety.UnsafeQueue(
+                f"the queue {self.queue!r} was not read: under a delivery limit looking destroys messages, and only "
+                f"the management API shows whether a policy sets one. But {absent}. "
+                "If you know that no limit applies, pass --assume-no-limit"
+            ) from None
+        if self._layout:  # AMQP does show whether a queue has the arguments that it should
+            try:
+                with suppress(AccessRefused):
+                    await visit.declare(*(d for d in self._layout.dead_letter_declarations() if isinstance(d, Queue)))
+            except TopologyMismatch as error:
+                raise safety.UnsafeQueue(f"looking could destroy messages: {error}") from None
+
+    @asynccontextmanager
+    async def _recorded(
+        self, visit: Visit, kind: Kind, what: str, note: str | None
+    ) -> AsyncIterator[tuple[History, str, Moved]]:
+        history = History(visit, self.queue)
+        action = await history.begin(kind, self.who, what, note)
+        moved = Moved(action)
+        try:
+            yield history, action, moved
+            await history.end(action)
+        except LeveretError as error:
+            raise Interrupted(error, moved) from error
+
+    async def _scan(
+        self,
+        visit: Visit,
+        selection: Selection,
+        look: Callable[[Letter], object],
+        progress: Progress | None,
+        *,
+        refs: bool = True,
+    ) -> None:
+        matches = selection.matcher(Twins() if refs or selection.ids else None)
+        await visit.scan(self.queue, lambda each: matches(letter := Letter(each)) and look(letter), progress)
+
+    async def _one(self, visit: Visit, id: str, progress: Progress | None) -> Letter:
+        found: list[Letter] = []
+        await self._scan(visit, Selection(ids=[id]), _first(4, found.append), progress)
+        if not found:
+            raise NoSuchLetter(f"no dead letter in {self.queue!r} has the ref or id {id!r}; its history may say why")
+        if len(found) > 1:
+            refs = ", ".join(each.ref for each in found)
+            raise NoSuchLetter(f"several dead letters have the id {id!r}: name one by its ref, such as {refs}")
+        return found[0]
+
+    def _way_back(self, to: str | None) -> WayBack:
+        if to is not None:
+            check_name("the queue to send to", to)
+        return WayBack(self.queue, self._layout, to)
+
+
+class _Planner:
+    def __init__(self, way: WayBack) -> None:
+        self._way = way
+        self._grouping = Grouping()
+        self._queues: Counter[str] = Counter()
+
+    def add(self, letter: Letter) -> None:
+        self._grouping.add(letter)
+        self._queues[self._way.queue(letter)] += 1
+
+    def plan(self) -> Plan:
+        return Plan(self._queues.total(), self._grouping.groups(), dict(self._queues))
+
+
+def _first(limit: int | None, look: Callable[[Letter], object]) -> Callable[[Letter], object]:
+    _check_limit(limit)
+    seen = 0
+
+    def limited(letter: Letter) -> None:
+        nonlocal seen
+        if limit is None or (seen := seen + 1) <= limit:
+            look(letter)
+
+    return limited
+
+
+def _check_limit(limit: int | None) -> None:
+    if limit is not None:
+        check_count("limit", limit, 0)
+
+
+def _login() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        return socket.gethostname()

@@ -1,0 +1,102 @@
+import asyncio
+import multiprocessing
+import signal
+from contextlib import suppress
+from itertools import count
+from urllib.parse import urlsplit
+
+import pytest
+
+from leveret.errors import LeveretError
+from leveret.ops import transfer
+from leveret.ops.dead import DeadLetters, Interrupted, Selection
+from tests.dead import killed
+from tests.dead.letters import DEAD, EVENTS, contents, declare_billing, fill, ids, numbered
+from tests.support.vhost import Vhost
+from tests.support.waiting import until
+
+ALL = Selection()
+
+
+@pytest.mark.parametrize("operation", ["replay", "discard", "edit", "restore"])
+async def test_a_kill_at_any_point_loses_nothing_and_a_rerun_finishes(vhost, real, operation):
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([killed.__name__, "pytest"])
+    size = 1 if operation == "edit" else 8
+    for point in count():
+        await fill(vhost.url, size, start=point * size)
+        if operation == "restore":
+            await real.discard(Selection(ids=numbered(range(point * size, point * size + size))))
+        child = processes.Process(target=killed.operate_and_die, args=(vhost.url, operation, f"m{point}", 2 * point))
+        child.start()
+        child.join(60)
+        if child.exitcode == 0:
+            break
+        assert child.exitcode == -signal.SIGKILL
+    assert point >= 4
+    everything = set(numbered(range((point + 1) * size)))
+
+    for left in await real.letters() if operation == "edit" else [None]:
+        await killed.operate(vhost.url, operation, left and left.ref)
+    if operation == "restore":
+        assert sorted(ids(await real.letters())) == sorted(everything)
+        return
+    assert vhost.depth(DEAD) == 0
+    arrived = await contents(vhost.url, EVENTS)
+    if operation == "replay":
+        assert set(ids(arrived)) == everything
+    else:
+        assert sorted(ids(await real.restorable())) == sorted(everything)
+    if operation == "edit":
+        assert {each.header(b"leveret-edited-from") for each in arrived} == everything
+        assert len(set(ids(arrived))) == len(everything)
+    actions = await real.history()
+    assert not all(each.finished for each in actions)
+    recorded = [await real.history(action=each.action) for each in actions if each.count]
+    assert {entry.id for [each] in recorded for entry in each.letters} == everything
+
+
+async def test_a_cut_link_stops_a_replay_and_a_rerun_finishes(vhost, real, proxy, monkeypatch):
+    broker = urlsplit(vhost.url)
+    monkeypatch.setenv("LEVERET_MANAGEMENT_URL", f"http://{broker.hostname}:{broker.port + 10000}")
+    monkeypatch.setattr(transfer, "BATCH", 10)
+    await fill(vhost.url, 1000)
+    for point in range(1, 18, 2):
+        reports = count(1)
+        with pytest.raises(Interrupted, match="run it again"):
+            await DeadLetters("billing", proxy.url).replay(
+                ALL, progress=lambda *_, reports=reports, point=point: next(reports) == point and proxy.cut()
+            )
+    await real.replay(ALL)
+    assert vhost.depth(DEAD) == 0
+    assert set(ids(await contents(vhost.url, EVENTS))) == set(numbered(range(1000)))
+
+
+async def test_cancelling_a_replay_duplicates_nothing(url, dead):
+    await fill(url, 3000)
+    replay = asyncio.create_task(
+        dead.replay(ALL, progress=lambda done, _: done and not replay.cancelling() and replay.cancel())
+    )
+    await asyncio.wait([replay])
+    assert replay.cancelled()
+    assert (await dead.replay(ALL)).count
+    assert ids(await contents(url, EVENTS)) == numbered(range(3000))
+
+
+async def test_a_killed_broker_loses_no_discarded_letter(private_broker):
+    [node] = private_broker.nodes
+    with Vhost(node.url) as vhost:
+        await declare_billing(vhost.url)
+        await fill(vhost.url, 3000)
+        dead, kills = DeadLetters("billing", vhost.url), count()
+        with pytest.raises(LeveretError):
+            await dead.discard(ALL, progress=lambda done, _: done > 1000 and not next(kills) and node.kill())
+        node.start()
+
+        async def finished():
+            with suppress(LeveretError):  # its queues elect their leaders a little after it starts
+                return await dead.discard(ALL)
+
+        await until(finished, 60)
+        assert vhost.depth(DEAD) == 0
+        assert sorted(ids(await dead.restorable())) == sorted(numbered(range(3000)))
