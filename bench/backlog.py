@@ -8,9 +8,10 @@ import cbor2
 import msgspec
 import uvloop
 
-from bench.task import EXCHANGE, KEY, QUEUE, QUORUM, SERVICE, SINK, SINK_KEY, Order, order
+from bench.default_service import service
+from bench.task import EXCHANGE, KEY, QUEUE, QUORUM, SINK, SINK_KEY, Order, order
 from leveret import Client
-from leveret.topology import ExchangeNames, Layout
+from leveret.topology import Queue
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Backlog:
 
 
 def declare_input(vhost, library):
-    arguments = Layout(SERVICE, ExchangeNames()).work_arguments if library == "leveret" else QUORUM
-    _declare(vhost, QUEUE, arguments, KEY, "*.*.created")
+    [ours] = (each for each in service.definition.declarations() if isinstance(each, Queue) and each.name == QUEUE)
+    _declare(vhost, QUEUE, dict(ours.arguments) if library == "leveret" else QUORUM, KEY, "*.*.created")
 
 
 def declare_sink(vhost):

@@ -19,6 +19,7 @@ from bench.usage import cpu_seconds
 from tests.support.ports import LOOPBACK
 from tests.support.waiting import wait_until
 
+RUN_SECONDS = 1.25, 0.1  # in full and quick runs
 PATIENCE = 60  # seconds for a process to start and to report
 
 
@@ -42,7 +43,7 @@ def compare(lab, trial, *entries):
 
 def drain(lab, vhost, case, contender):
     """Consume a backlog that lasts about a second or two."""
-    seconds = lab.size(1.25, quick=0.1)
+    seconds = lab.size(*RUN_SECONDS)
     count = case.count or int(contender.pace * seconds / case.cost)
     declare_input(vhost, contender.library)
     if case.task.relay:
@@ -62,7 +63,7 @@ def drain(lab, vhost, case, contender):
 
 def publish(lab, vhost, case, contender):
     declare_sink(vhost)
-    task = msgspec.structs.replace(case.task, seconds=lab.size(1.25, quick=0.1))
+    task = msgspec.structs.replace(case.task, seconds=lab.size(*RUN_SECONDS))
     with _playing(lab, vhost, contender, task) as process:
         reading = json.loads(process.read_line())
     _expect(lambda: vhost.depth(SINK) >= reading["count"], "fewer messages arrived than were confirmed")
@@ -90,7 +91,7 @@ def trickle(lab, vhost, case, contender, rate):
 
 def call(lab, vhost, case, contender):
     """CPU and memory are those of the caller and the worker together."""
-    task = msgspec.structs.replace(case.task, seconds=lab.size(1.25, quick=0.1))
+    task = msgspec.structs.replace(case.task, seconds=lab.size(*RUN_SECONDS))
     with _playing(lab, vhost, contender, task, role="serve") as server:
         _wait_for_consumer(vhost, COMMANDS, server)
         before = cpu_seconds(server.popen.pid)

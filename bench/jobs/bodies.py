@@ -7,7 +7,7 @@ from bench.task import Task, order
 from bench.trials import Case, compare, drain
 
 # The size in words and bytes, the prefetch, and the backlog in full and quick runs.
-SIZES = (("10 KB", 10_000, 500, 5_000, 600), ("1 MB", 1_000_000, 16, 100, 20), ("15 MB", 15_000_000, 4, 8, 4))
+SIZES = (("10 KB", 10_000, 500, 5_000, 600), ("1 MB", 1_000_000, 16, 64, 20), ("15 MB", 15_000_000, 4, 8, 4))
 
 
 def run(lab):
