@@ -84,7 +84,7 @@ class Decoder:
         self._max_size = max_size
         self._from_json: Callable[[bytes], Any]
         self._from_builtins: Callable[[Any], Any]
-        if adapter := _pydantic_adapter(payload_type):
+        if adapter := pydantic_adapter(payload_type):
             self._from_json, self._from_builtins = adapter.validate_json, partial(_validate_model, adapter)
         else:
             self._from_json = msgspec.json.Decoder(payload_type, dec_hook=_nested_model).decode
@@ -137,7 +137,7 @@ class Decoder:
         return InvalidPayload(f"the body does not fit {name}: {text_of(error)}")
 
 
-def _pydantic_adapter(payload_type: Any) -> Any:
+def pydantic_adapter(payload_type: Any) -> Any:
     """A pydantic validator if the type is a model or is made of them; else check that msgspec can read it."""
 
     def has_model(kind: Any) -> bool:

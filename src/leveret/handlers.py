@@ -69,7 +69,7 @@ class Handler:
         """`scope` holds the local names that the function's annotations may refer to."""
         if not callable(function) or isinstance(function, type):
             raise UsageError(f"a handler must be a function, not {function!r}")
-        plain = _underlying(function)
+        plain = underlying(function)
         self.function = function
         self.kind = kind
         self.policy = policy
@@ -117,7 +117,7 @@ class Handler:
                         f"perhaps a Context, {example}; get anything else from ctx.state"
                     )
 
-        self.payload_type, self.takes_errors = _without_errors(annotation(parameters[0]))
+        self.payload_type, self.takes_errors = without_errors(annotation(parameters[0]))
         if batch:
             if typing.get_origin(self.payload_type) is not list:
                 raise UsageError(f"{self.name} takes a batch, so annotate {parameters[0].name!r} as list[Payload]")
@@ -178,10 +178,10 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def code_of(handler: Handler) -> object:
-    return getattr(_underlying(handler.function), "__code__", None)
+    return getattr(underlying(handler.function), "__code__", None)
 
 
-def _underlying(function: Any) -> Any:
+def underlying(function: Any) -> Any:
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
@@ -192,7 +192,7 @@ def _by_keyword(function: Callable[..., Any], name: str, payload: Any, context: 
     return function(payload, **{name: context})
 
 
-def _without_errors(annotation: Any) -> tuple[Any, bool]:
+def without_errors(annotation: Any) -> tuple[Any, bool]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = typing.get_args(annotation) if is_union else ()
     if CommandError not in members:

@@ -20,6 +20,7 @@ from leveret.sending.tracing import Tracer
 from leveret.topology import Binding, Exchange, ExchangeNames, Lane, Layout
 from leveret.worker import GRACE, Worker
 from leveret.worker.definition import Definition, Middleware, Report
+from leveret.worker.replacing import check_replaces
 
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound=Middleware)
@@ -46,6 +47,7 @@ class Service:
         exchanges: Iterable[Exchange] = (),
         bindings: Iterable[Binding] = (),
         queue_arguments: Mapping[str, Any] | None = None,
+        replaces: Iterable[str] = (),
         names: ExchangeNames | None = None,
         declare: bool = True,
         max_body_size: int = limits.BODY_BYTES,
@@ -73,6 +75,7 @@ class Service:
             _all_of(Exchange, "exchanges", exchanges),
             {"events": own_bindings} if own_bindings else {},
         )
+        self.definition.replaces = check_replaces(replaces, self.definition)
         for each in (tracing.process, *middleware) if tracing else middleware:
             self.middleware(each)
 

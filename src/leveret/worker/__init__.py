@@ -23,6 +23,7 @@ from leveret.worker.isolation import Isolation
 from leveret.worker.mover import Mover
 from leveret.worker.nesting import NestedCalls
 from leveret.worker.pipeline import Pipeline
+from leveret.worker.replacing import Replacing
 from leveret.worker.scheduler import Scheduler
 from leveret.worker.settler import Settler
 from leveret.worker.stats import Sample
@@ -71,7 +72,10 @@ class Worker:
         invoker = Invoker(definition.middleware, self._threads)
         scheduler.run = Pipeline(definition, scope, scheduler, gates, invoker, breaker, settler, self._fail).run
         self._isolation = Isolation(definition, scheduler, settler, self._mover, clock)
-        self._intake = Intake(definition, scheduler, gates, settler, breaker, self._isolation, clock, changed)
+        self._replacing = Replacing(definition, broker, changed)
+        self._intake = Intake(
+            definition, scheduler, gates, settler, breaker, self._isolation, self._replacing, clock, changed
+        )
         self._nested: NestedCalls = NestedCalls(definition, self._scheduler, self._intake.take, clock)
         self._watchdog = Watchdog({code_of(handler): handler.name for _, handler in handlers})
         self._link = Link(broker, f"{name} (consuming)", self._serve)
@@ -146,6 +150,7 @@ class Worker:
             self._threads.close()
             self._watchdog.close()
             await asyncio.gather(scheduler.abort(0), self._settler.close(0), self._link.close(), self._sender.close(0))
+            await self._replacing.close()
 
     async def _serve(self, connection: Connection) -> NoReturn:
         self._mover.use(connection)

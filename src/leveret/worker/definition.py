@@ -41,6 +41,16 @@ class Definition:
     handlers: dict[Lane, Handlers] = field(default_factory=lambda: {"events": Handlers(), "commands": Handlers()})
     middleware: list[Middleware] = field(default_factory=list)
     observers: list[Callable[[Report], object]] = field(default_factory=list)
+    replaces: list[str] = field(default_factory=list)
+
+    def lane_for(self, exchange: str) -> Lane:
+        """Where a replaced queue's messages from this exchange belong."""
+        is_command = exchange == self.settings.names.commands and "commands" in self.bindings
+        return "commands" if is_command or "events" not in self.bindings else "events"
+
+    def ordered_queues(self) -> list[str]:
+        """Those whose messages must keep their place, and so are never handed back one by one."""
+        return [self.layout.queue("events"), *self.replaces] if self.order_by else []
 
     def all_handlers(self) -> list[tuple[str, Handler]]:
         return [each for lane in self.handlers.values() for each in lane]

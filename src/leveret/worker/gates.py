@@ -18,7 +18,7 @@ class Gates:
     ) -> None:
         order_by = definition.order_by
         self.ordering = Ordering(order_by, scheduler, settler, clock) if order_by else None
-        self.ordered_queue = definition.layout.queue("events") if order_by else None
+        self.ordered_queues = definition.ordered_queues()
         self.ordered_suspect: Job | None = None  # waits for the intake to run it alone
         self.batches = Batches(scheduler, clock)
         self.rate_limits = {
@@ -39,7 +39,7 @@ class Gates:
             # It cannot leave for the suspects queue: that would cost it its place.
             if job is self._trial:
                 self._trial = None
-            elif delivery.redelivered and delivery.queue == self.ordered_queue and is_suspect(delivery):
+            elif delivery.redelivered and delivery.queue in self.ordered_queues and is_suspect(delivery):
                 self.ordered_suspect = job
                 self._scheduler.hold("suspects")
                 self._changed.fire()
@@ -72,6 +72,10 @@ class Gates:
             self.ordering.forget([each for each in (*taken, self.ordered_suspect) if isinstance(each, Job)])
             self.ordered_suspect = None
         elif self.ordering:
-            self._scheduler.submit([each for each in taken if deliveries_of(each)[0].queue == self.ordered_queue])
-        deliveries = [each for work in taken for each in deliveries_of(work) if each.queue != self.ordered_queue]
+            self._scheduler.submit(filter(self._stays, taken))
+        deliveries = [each for work in taken if not self._stays(work) for each in deliveries_of(work)]
         return sorted(deliveries, key=lambda each: each.tag)
+
+    def _stays(self, work: Work) -> bool:
+        has_turn = isinstance(work, Job) and work.order_value is not None
+        return has_turn or deliveries_of(work)[0].queue in self.ordered_queues

@@ -11,6 +11,7 @@ from leveret.worker.definition import Definition
 from leveret.worker.gates import Gates
 from leveret.worker.isolation import Isolation, is_suspect
 from leveret.worker.job import Work
+from leveret.worker.replacing import Replacing
 from leveret.worker.scheduler import Scheduler
 from leveret.worker.settler import Settler
 
@@ -30,6 +31,7 @@ class Intake:
         settler: Settler,
         breaker: Breaker,
         isolation: Isolation,
+        replacing: Replacing,
         clock: Clock,
         changed: Signal,
     ) -> None:
@@ -39,6 +41,7 @@ class Intake:
         self._settler = settler
         self._breaker = breaker
         self._isolation = isolation
+        self._replacing = replacing
         self._clock = clock
         self._changed = changed
         self.has_stopped = True  # true too while there is no channel
@@ -46,7 +49,7 @@ class Intake:
         self._consumers: dict[str, str] = {}  # by queue
         self._suspects: list[Delivery] = []
         # An ordered queue is never cancelled or taken from: its next consumer would overtake what we hold.
-        self._shared_queues = [queue for queue in definition.queues() if queue != gates.ordered_queue]
+        self._shared_queues = [queue for queue in definition.queues() if queue not in gates.ordered_queues]
         self._probe_queues = cycle(self._shared_queues)
 
     async def open(self, connection: Connection) -> None:
@@ -54,6 +57,7 @@ class Intake:
         channel.closed.add_done_callback(lambda _: self._changed.fire())
         self._consumers, self._suspects = {}, []
         self._gates.take_unstarted(channel_lost=True)
+        await self._replacing.open(connection, self._receive)
         if self._definition.settings.declare:
             await channel.declare_all(self._definition.declarations())
         # Suspects come first: what is prefetched while one of them crashes would become a suspect too.
@@ -87,7 +91,7 @@ class Intake:
             else:
                 await self._consume()
                 interrupted = await self._changed.until(
-                    lambda: holds or not channel.is_open, self._clock.polling, SUSPECTS_POLL
+                    lambda: holds or not channel.is_open or self._unconsumed(), self._clock.polling, SUSPECTS_POLL
                 )
                 if not interrupted and (await channel.inspect(self._definition.layout.suspects)).ready:
                     self._scheduler.hold("suspects")
@@ -99,7 +103,7 @@ class Intake:
 
     def _receive(self, deliveries: list[Delivery]) -> None:
         suspects = [each for each in deliveries if each.redelivered and is_suspect(each)]
-        if suspects and suspects[0].queue != self._gates.ordered_queue:
+        if suspects and suspects[0].queue not in self._gates.ordered_queues:
             self._suspects += suspects
             set_aside = set(suspects)
             deliveries = [each for each in deliveries if each not in set_aside]
@@ -107,15 +111,20 @@ class Intake:
             self._changed.fire()
         self._scheduler.submit(deliveries)
 
-    async def _consume(self) -> None:
-        for queue in self._definition.queues():
-            await self._subscribe(queue)
+    def _unconsumed(self) -> list[str]:
+        queues = self._definition.queues()
+        return [each for each in queues if each not in self._consumers and not self._replacing.holds_back(each)]
 
-    async def _subscribe(self, queue: str) -> None:
-        if queue not in self._consumers:
-            self._consumers[queue] = await self._channel.consume(queue, self._definition.prefetch, self._receive)
+    async def _consume(self, *, ordered_only: bool = False) -> None:
+        if self._gates.ordered_queues or not ordered_only:
+            await self._replacing.set_consuming(True)
+        for queue in self._unconsumed():
+            if queue in self._gates.ordered_queues or not ordered_only:
+                self._consumers[queue] = await self._channel.consume(queue, self._definition.prefetch, self._receive)
 
     async def _pause(self) -> None:
+        if not self._gates.ordered_queues:
+            await self._replacing.set_consuming(False)
         for queue in self._shared_queues:
             if consumer := self._consumers.pop(queue, None):
                 await self._channel.cancel(consumer)
@@ -145,8 +154,7 @@ class Intake:
 
     async def _probe(self) -> None:
         await self._pause()
-        if self._gates.ordered_queue:
-            await self._subscribe(self._gates.ordered_queue)
+        await self._consume(ordered_only=True)
         for delivery in self._gates.take_unstarted(channel_lost=False):
             # Every worker's breaker opens in turn, and a second return would make a suspect of it.
             (self._settler.send_to_back if delivery.redelivered else self._settler.hand_back)(delivery)
@@ -179,6 +187,8 @@ class Intake:
                 taken.append(delivery)
             if taken and not self._settler.counts(taken[0]).attempts:
                 break
+        if not (taken or self._gates.ordered_queues) and (delivery := await self._replacing.take()):
+            taken.append(delivery)
         if self._scheduler.holds != {"breaker"}:
             self._scheduler.submit(taken)
             return None

@@ -63,7 +63,7 @@ class Mover:
         except (InvalidMessage, PublishRefused) as error:
             service = self._definition.settings.name
             # Only a queue that we declared is known to dead-letter; any other might discard the message.
-            if self._definition.settings.declare:
+            if self._definition.settings.declare and delivery.queue not in self._definition.replaces:
                 log.error("%s: no copy of a message is possible, so the broker dead-letters it: %s", service, error)
                 delivery.channel.reject(delivery)
                 return True

@@ -62,7 +62,10 @@ class Settler:
             origin = envelope.read_origin(delivery, origin)
         elif not delivery.exchange:  # sent to the queue by name
             origin = origin._replace(key=delivery.text(properties.TYPE) or delivery.key)
-        return origin._replace(queue=self._layout.queue(self._layout.lane(origin.queue)))
+        lane = self._layout.lane(origin.queue)
+        if origin.queue != self._layout.queue(lane):  # one that the service has replaced
+            lane = self._definition.lane_for(origin.exchange)
+        return origin._replace(queue=self._layout.queue(lane))
 
     def counts(self, delivery: Delivery) -> Counts:
         return envelope.read_counts(delivery) if self.came_back(delivery) else Counts()
@@ -124,7 +127,7 @@ class Settler:
         """Return a message through no fault of its own."""
         if delivery.queue == self._layout.suspects:  # a release would count as a crash
             self._in_background(delivery, self.to_suspects(delivery, self.crashes(delivery)))
-        elif not (self._definition.order_by and delivery.queue == self._layout.queue("events")):
+        elif delivery.queue not in self._definition.ordered_queues():
             delivery.channel.release(delivery)  # ordered events go back all together, when the channel closes
 
     def send_to_back(self, delivery: Delivery) -> None:
