@@ -88,7 +88,15 @@ async def test_call_prints_the_result_or_the_error(vhost):
     assert not [name for name in declared(vhost) if "results" in name]
 
 
-async def test_call_refuses_two_documents(memory_url):
-    code, _, err = await leveret("call", "billing.Quote", "-", "--url", memory_url, input=b"{}\n{}")
-    assert code == 2
-    assert "another starts on line 2" in err
+@pytest.mark.parametrize(
+    ("command", "input", "expected", "told"),
+    [
+        ("call", b"{}\n{}", 2, "another starts on line 2"),
+        ("publish", b"\n", 2, "the input is empty"),
+        ("publish", b"[{}, {}]", 0, "the array went as one event"),
+    ],
+)
+async def test_input_that_was_probably_not_meant_is_told(memory_url, command, input, expected, told):
+    code, _, err = await leveret(command, "billing.Quote", "-", "--url", memory_url, input=input)
+    assert code == expected
+    assert told in err

@@ -191,3 +191,15 @@ def test_log_patterns():
     for patterns, level in ((["billing.INFO"], "error"), ([], "loud")):
         with pytest.raises(UsageError):
             log_patterns(patterns, level)
+
+
+async def test_a_user_with_the_documented_permissions_watches_a_renamed_bus(vhost):
+    own = r"leveret\.watch\..*"
+    url = vhost.add_user(configure=f"^{own}$", write=f"^{own}$", read=rf"^({own}|ev|cmd|cmd\.watch)$")
+    async with (
+        Client(vhost.url, names=ExchangeNames(events="ev", commands="cmd")) as client,
+        watching("tail", "-n", 1, "--names", "events=ev,commands=cmd", "--no-declare", "--url", url) as tail,
+    ):
+        with pytest.raises(Unroutable):
+            await client.send("billing.Quote", {})
+        assert (await ended(tail)).out[13:] == "command billing.Quote {}\n"

@@ -75,10 +75,13 @@ def publish(
         if file != "-":
             progress.start()
         with checked(documents) as checked_file:
+            if not checked_file.count:  # as a failed export leaves it
+                raise UsageError("there is no JSON document to publish: the input is empty")
             progress.reset(task, total=checked_file.count, description="Publishing")
             progress.start()
             upload = Upload(checked_file)
             unrouted = run_async(send(upload))
+            is_one_array = checked_file.count == 1 and next(checked_file.runs())[0].body.startswith(b"[")
     finally:
         if not progress.disable:
             progress.stop()
@@ -89,6 +92,8 @@ def publish(
     else:
         what = f"1 event, with the id {only_id}" if only_id else f"{upload.confirmed:,} events"
         out.print(safe(f"Published {key}: {what}"), soft_wrap=True)
+    if is_one_array:
+        complain("the array went as one event; for one event an item, pipe it through: jq -c '.[]'")
     if unrouted:
         complain(f"no service subscribes to {key!r}, so {unrouted:,} reached no queue: check the key")
 

@@ -98,7 +98,8 @@ def _explain(error: str, text: bytes, first: int) -> str:
         return cause
     *lines, last = text[: int(offset)].split(b"\n")
     line = f"line {first + len(lines)}, " if lines else ""
-    return f"{cause} (at {line}column {len(last.decode(errors='replace')) + 1})"
+    found_there = text[int(offset) :][:20].partition(b"\n")[0].decode(errors="replace")
+    return f"{cause} (at {line}column {len(last.decode(errors='replace')) + 1}: {found_there!r})"
 
 
 class CheckedFile:
