@@ -1,5 +1,6 @@
 """What exists on a bus, as plain values: the things that AMQP itself cannot list."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,8 @@ from typing import Any, Self
 
 from leveret.broker.memory.bus import Bus, StoredQueue
 from leveret.topology import Exchange, Route
+
+DEFAULT_DELIVERY_LIMIT = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +28,7 @@ class QueueInfo:
     unacked: int | None = None
     consumers: int | None = None
     stuck: int | None = None  # dead-lettered, but not yet taken by the target
-    published: int | None = None  # a running total, which drops when a publisher disconnects
+    published: int | None = None  # a running total
     in_rate: float | None = None
     ack_rate: float | None = None
 
@@ -69,6 +72,27 @@ class Policies:
 
 def _best(policies: Iterable[PolicyInfo], queue: str, type: str) -> list[PolicyInfo]:
     return sorted((each for each in policies if each.applies_to(queue, type)), key=lambda each: -each.priority)[:1]
+
+
+def setting_of(key: str, arguments: Mapping[str, Any], policy: Mapping[str, Any]) -> Any:
+    """A setting such as `dead-letter-exchange`. An argument beats a policy, but for two of a quorum queue's."""
+    if key in policy and key in ("overflow", "dead-letter-strategy") and arguments.get("x-queue-type") == "quorum":
+        return policy[key]
+    return arguments.get(f"x-{key}", policy.get(key))
+
+
+def limit_of(key: str, arguments: Mapping[str, Any], policy: Mapping[str, Any]) -> float:
+    """A limit such as `max-length`, for which the lower of argument and policy holds; infinite if there is none."""
+    values = arguments.get(f"x-{key}"), policy.get(key)
+    return min((each for each in values if isinstance(each, int) and each >= 0), default=math.inf)
+
+
+def delivery_limit(arguments: Mapping[str, Any], policy: Mapping[str, Any], *, has_default: bool) -> float:
+    """A quorum queue's. RabbitMQ 4 `has_default`, and takes -1 for no limit; on 3 that allows no return at all."""
+    given = setting_of("delivery-limit", arguments, policy)
+    if given is None:
+        return DEFAULT_DELIVERY_LIMIT if has_default else math.inf
+    return 0 if given == -1 and not has_default else limit_of("delivery-limit", arguments, policy)
 
 
 class Inventory(ABC):
@@ -162,7 +186,7 @@ def _describe(queue: StoredQueue) -> QueueInfo:
         durable=not queue.declared.exclusive,
         exclusive=queue.declared.exclusive,
         ready=len(queue.ready),
-        unacked=getattr(queue, "unacked", None),
+        unacked=queue.unacked,
         consumers=len(queue.consumers),
         stuck=0,
     )

@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 import httpx
 
 from leveret.broker import Url, open_broker, split_urls
+from leveret.broker.interface import Broker
 from leveret.broker.memory import MemoryBroker
 from leveret.broker.rabbitmq import RabbitBroker
 from leveret.errors import BrokerError, UsageError
@@ -57,6 +58,10 @@ def open_inventory(url: Url = None, tls: ssl.SSLContext | None = None) -> Invent
     else:
         endpoints = [_beside(node.host, node.port, bool(node.ssl_options), *login) for node in nodes]
     return Management(endpoints, first.virtual_host, first.ssl_options.context if first.ssl_options else None)
+
+
+def vhost_of(broker: Broker) -> str:
+    return str(broker.parameters[0].virtual_host) if isinstance(broker, RabbitBroker) else "/"
 
 
 def _beside(host: str, port: int, is_tls: bool, user: str, password: str) -> Endpoint:

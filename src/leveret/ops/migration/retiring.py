@@ -1,0 +1,85 @@
+"""Delete a queue only once nothing suggests that it holds a message or will get one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from leveret.ops.inventory import setting_of
+from leveret.ops.migration.scaffolding import Hop, is_scaffolding
+from leveret.ops.migration.session import POLL, Session
+from leveret.topology import Queue
+
+LAG = 10  # the most by which the management API's counts are behind
+QUIET = 15  # and then one more of its reporting periods
+COUNTS_PATIENCE = 15
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Why a queue must stay, and what to do. If it `may_pass`, moving what has come may remove it."""
+
+    text: str
+    may_pass: bool = False
+
+
+async def watch(session: Session, queue: str, tick: Callable[[float], object] = lambda seconds: None) -> Doubt | None:
+    """Watch a queue that should be idle. Only the management API knows of unacked messages, and it learns late."""
+    clock, inventory = session.clock, session.inventory
+    await session.settled_state(queue)
+    started, published = clock.now(), None
+    while not (doubt := await _in_use(session, queue)):
+        waited = clock.now() - started
+        tick(waited)
+        if inventory and (waited >= QUIET or (waited >= LAG and published is None)):
+            info = await inventory.queue(queue)
+            if info is None:
+                return None
+            if published is not None and (info.published or 0) > published:
+                return Doubt(f"somebody publishes to {queue!r} by name, and somebody takes those messages: stop both")
+            published = (info.published or 0) if waited >= LAG else None
+            if waited >= QUIET and info.ready == info.unacked == 0 and not info.stuck:
+                return None
+            if waited >= max(QUIET, COUNTS_PATIENCE):
+                if info.unacked is None:
+                    return Doubt(f"the management API has no counts for {queue!r}: turn its metrics collector on")
+                held = info.unacked + (info.ready or 0) + (info.stuck or 0)
+                return Doubt(f"{queue!r} still has {held} unacked message(s): let whoever holds them finish or close")
+        elif waited >= QUIET:
+            return None
+        await clock.sleep(POLL)
+    return doubt
+
+
+async def dead_letter_senders(session: Session, queue: str) -> list[str]:
+    """The queues whose dead letters go to this one by name, as those of a retry queue do."""
+    if not session.inventory:
+        return []
+    policies = await session.inventory.policies()
+    return [
+        each.name
+        for each in await session.inventory.queues()
+        if each.name != queue and not is_scaffolding(each.name)
+        for policy in [policies.effective(each.name, each.type)]
+        if setting_of("dead-letter-exchange", each.arguments, policy) == ""
+        and setting_of("dead-letter-routing-key", each.arguments, policy) == queue
+    ]
+
+
+async def delete(session: Session, queue: str) -> Doubt | None:
+    """Call it under the queue's lock, straight after `watch`. RabbitMQ's own `if_empty` cannot be relied on."""
+    routes = await session.inventory.routes_to(queue) if session.inventory else []
+    if sources := sorted({each.binding.exchange for each in routes}):
+        return Doubt(f"{queue!r} has been bound again, to {', '.join(sources)}: stop the client that does so", True)
+    if not (doubt := await _in_use(session, queue)):
+        await session.remove(Queue(queue))
+    return doubt
+
+
+async def clear_away(session: Session, hop: Hop) -> None:
+    await session.remove(hop.moved, hop.by_name, hop.onward)
+
+
+async def _in_use(session: Session, queue: str) -> Doubt | None:
+    ready, consumers = await session.state(queue) or (0, 0)
+    if consumers:
+        return Doubt(f"{queue!r} still has {consumers} consumer(s): stop them", may_pass=bool(ready))
+    return Doubt(f"messages keep arriving in {queue!r}: find and stop their source", True) if ready else None

@@ -1,0 +1,162 @@
+"""A migration's hold on the broker: one connection, the management API if it answers, and the lock."""
+
+import secrets
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from leveret.broker import Url, open_broker
+from leveret.broker.interface import Broker, Channel, Connection, QueueState
+from leveret.errors import BrokerError, NotFound, TopologyMismatch
+from leveret.ops.connecting import connected
+from leveret.ops.inventory import Inventory, QueueInfo
+from leveret.ops.management import URL_VARIABLE, ManagementUnavailable, open_inventory
+from leveret.ops.migration.model import MigrationBlocked
+from leveret.ops.migration.probing import probe_queue
+from leveret.ops.migration.scaffolding import HOLDER, LOCK
+from leveret.topology import Declaration, Queue
+from leveret.worker import worker_name
+
+POLL = 0.1
+CATCH_UP = 3  # seconds for every node to hear of a change, or to notice that a consumer has gone
+
+
+class Locked(MigrationBlocked):
+    """Another run is at work on the queue."""
+
+
+class Session:
+    """It never reconnects: the lock ends with the connection, and another run may have taken it since."""
+
+    def __init__(self, broker: Broker, connection: Connection) -> None:
+        self.broker = broker
+        self.clock = broker.clock
+        self.connection = connection
+        self.inventory: Inventory | None = None
+        self.amqp_only: str | None = None
+        self._channel: Channel | None = None
+
+    async def use(self, inventory: Inventory) -> None:
+        try:
+            await inventory.policies()
+        except ManagementUnavailable as error:
+            self.inventory, self.amqp_only = None, str(error)
+        else:
+            self.inventory, self.amqp_only = inventory, None
+
+    async def channel(self) -> Channel:
+        """A refusal closes a channel, and here refusals are often answers."""
+        if not (self._channel and self._channel.is_open):
+            self._channel = await self.connection.channel()
+        return self._channel
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+
+    async def declare(self, *declarations: Declaration) -> None:
+        for each in declarations:
+            await (await self.channel()).declare(each)
+
+    async def remove(self, *declarations: Declaration) -> None:
+        for each in declarations:
+            await (await self.channel()).remove(each)
+
+    async def state(self, queue: str) -> QueueState | None:
+        """Exact counts, or None if there is no such queue."""
+        with suppress(NotFound):
+            return await (await self.channel()).inspect(queue)
+        return None
+
+    async def ready(self, queue: str) -> int:
+        return (await self.state(queue) or (0, 0))[0]
+
+    async def settled_state(self, queue: str) -> QueueState | None:
+        """Like `state`, but consumers that have just gone, such as a killed run's, get a moment to be noticed."""
+        deadline = self.clock.now() + CATCH_UP
+        while (state := await self.state(queue)) and state.consumers and self.clock.now() < deadline:
+            await self.clock.sleep(POLL)
+        return state
+
+    async def has_exchange(self, name: str) -> bool:
+        try:
+            await (await self.channel()).inspect_exchange(name)
+        except NotFound:
+            return False
+        return True
+
+    async def describe(self, queue: str) -> QueueInfo | None:
+        if self.inventory and (found := await self.inventory.queue(queue)):
+            return found
+        if not await self.state(queue):
+            return None
+        if self.inventory:
+            raise _other_broker(queue)
+        return await probe_queue(queue, self.declare)
+
+    async def is_locked(self, queue: str) -> bool:
+        try:
+            return await self.state(queue + LOCK) is not None
+        except BrokerError as error:
+            if not _is_anothers(error):
+                raise
+        return True
+
+    @asynccontextmanager
+    async def lock(self, queue: str, patience: float) -> AsyncIterator[None]:
+        """An exclusive queue, which the broker removes if this process dies. Raises `Locked`."""
+        holder = f"{worker_name()}:{secrets.token_hex(4)}"
+        lock = Queue(queue + LOCK, {"x-queue-type": "classic", HOLDER: holder}, exclusive=True)
+        deadline = self.clock.now() + patience
+        while not await self._take(lock):
+            if self.clock.now() >= deadline:
+                raise Locked(f"another run is at work on {queue!r}, and holds the queue {lock.name!r}: let it end")
+            await self.clock.sleep(2 * POLL)
+        keeper = await self.connection.channel()
+        try:
+            await keeper.consume(lock.name, 1, lambda _: None)  # or an `expires` policy would remove it
+            await self._check_same_broker(lock)
+            yield
+        finally:
+            keeper.close()
+            with suppress(BrokerError):
+                await self.remove(lock)
+
+    async def _take(self, lock: Queue) -> bool:
+        try:
+            await self.declare(lock)
+        except BrokerError as error:
+            if not (isinstance(error, TopologyMismatch) or _is_anothers(error)):
+                raise
+            return False
+        return True
+
+    async def _check_same_broker(self, lock: Queue) -> None:
+        """Another broker's counts and bindings must never license a delete on this one."""
+        deadline = self.clock.now() + CATCH_UP
+        while self.inventory:
+            seen = await self.inventory.queue(lock.name)
+            if seen and seen.arguments.get(HOLDER) == lock.arguments[HOLDER]:
+                return
+            if self.clock.now() > deadline:
+                raise _other_broker(lock.name)
+            await self.clock.sleep(POLL)
+
+
+@asynccontextmanager
+async def open_session(url: Url, tls: ssl.SSLContext | None) -> AsyncIterator[Session]:
+    broker = open_broker(url, tls)
+    async with open_inventory(broker) as inventory, connected(broker, "leveret migrate") as connection:
+        session = Session(broker, connection)
+        await session.use(inventory)
+        yield session
+
+
+def _is_anothers(error: BrokerError) -> bool:
+    return "cannot obtain exclusive access" in str(error)
+
+
+def _other_broker(queue: str) -> MigrationBlocked:
+    return MigrationBlocked(
+        f"the management API does not show the queue {queue!r}, so it belongs to another broker: correct {URL_VARIABLE}"
+    )
