@@ -30,6 +30,7 @@ _MODULES = {
     "topology": "topology",
     "asyncapi": "asyncapi",
     "outbox": "outbox",
+    "console": "console",
 }
 
 
