@@ -1,0 +1,143 @@
+"""Publish the outbox's rows in order, and delete each only after the broker has confirmed it."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from functools import partial
+from typing import Self
+
+from sqlalchemy import Table
+
+from leveret.broker.interface import Broker
+from leveret.clock import Signal, backoff
+from leveret.errors import PublishNacked, PublishRefused, Unroutable, UsageError
+from leveret.integrations.sql.database import AnyEngine, connected, describe, explained
+from leveret.integrations.sql.rows import NEW_ROWS, Backlog, Due, Rows
+from leveret.sending.publisher import Publication
+from leveret.sending.sender import Sender
+from leveret.sending.settings import Settings
+
+log = logging.getLogger("leveret")
+
+POLL = 0.1
+CONFIRM_TIMEOUT = 20  # then the turn passes on: another relay may have a better link
+STOP_TIMEOUT = 5
+
+
+class Relay:
+    """Made by `Outbox.relay`. Entering it checks the table, and does not wait for the broker.
+
+    From then on it outlasts any failure of the database or the broker. `sent` counts the rows that it has delivered.
+    """
+
+    def __init__(self, table: Table, engine: AnyEngine, broker: Broker, settings: Settings, poll: float) -> None:
+        if not isinstance(engine, AnyEngine):
+            raise UsageError(f"a relay takes an Engine or an AsyncEngine, not a {type(engine).__name__}")
+        if not isinstance(poll, int | float) or not poll > 0:
+            raise UsageError(f"poll must be a positive number of seconds, not {poll!r}")
+        self.sent = 0
+        self._rows = Rows(table)
+        self._engine = engine
+        self._broker = broker
+        self._clock = broker.clock
+        self._settings = settings
+        self._poll = poll
+        self._stopping = False
+        self._stop = Signal()
+
+    async def __aenter__(self) -> Self:
+        with explained():
+            async with connected(self._engine) as run:
+                await run(self._rows.check)
+        self._stopping = False
+        self._sender = Sender(self._broker, self._settings)
+        self._task = asyncio.create_task(self._run(), name="leveret outbox")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Finish the round that has begun, so that its rows are not sent twice."""
+        self._stopping = True
+        self._stop.fire()
+        try:
+            await self._clock.wait(self._task, timeout=STOP_TIMEOUT)
+        finally:
+            self._task.cancel()
+            await self._sender.close(0)
+            await self._clock.wait(self._task, timeout=STOP_TIMEOUT)
+
+    async def wait_until_connected(self, timeout: float | None = None) -> None:
+        """Raises `AccessRefused` if the broker refuses the login, or `BrokerUnavailable` when the time is up."""
+        await self._sender.publisher.link.wait_up(timeout)
+
+    async def backlog(self) -> Backlog:
+        """What the table holds now. The relay need not be running."""
+        with explained():
+            async with connected(self._engine) as run:
+                await run(self._rows.check)
+                backlog: Backlog = await run(self._rows.backlog)
+        return backlog
+
+    async def _run(self) -> None:
+        delays = None
+        while not self._stopping:
+            try:
+                pause = await self._step()
+            except Exception as error:
+                log.warning("the outbox relay is held up: %s; trying again", describe(error))
+                delays = delays or backoff(0.2, 10)
+                pause = next(delays)
+            else:
+                if pause != self._poll or self._sender.publisher.link.is_up:
+                    delays = None
+            await self._stop.until(lambda: self._stopping, self._clock, pause)
+
+    async def _step(self) -> float:
+        """Do a round if the broker is ready for one, and say how long to pause."""
+        publisher = self._sender.publisher
+        if publisher.link.task.done():  # a refused login
+            self._sender = Sender(self._broker, self._settings)
+            raise publisher.link.failure()
+        # While the last round is unanswered, another would only pile up duplicates.
+        if not publisher.link.is_up or publisher.count:
+            return self._poll
+        taken = await self._round()
+        # A moment's rest lets a trickle of rows share their statements.
+        return self._poll if not taken else 0 if taken >= NEW_ROWS else self._poll / 10
+
+    async def _round(self) -> int:
+        with ExitStack() as turn:
+            async with connected(self._engine) as run:
+                if not await run(self._rows.take_turn, turn):
+                    return 0
+                rows = await run(self._rows.due, self._clock.wall())
+                if not rows:
+                    return 0
+                answers = await self._publish(rows)
+                sent, refused, failure = [], [], None
+                for row in rows:
+                    error = answers[row.position]
+                    if error is None:
+                        sent.append(row.position)
+                    elif isinstance(error, PublishRefused | Unroutable | PublishNacked):
+                        refused.append((row, str(error)))
+                    else:
+                        failure = failure or error
+                await run(self._rows.settle, sent, refused, self._clock.wall())
+        self.sent += len(sent)
+        if refused:
+            row, cause = refused[0]
+            log.error("%d outbox row(s) are set aside to be tried later; row %d: %s", len(refused), row.position, cause)
+        if failure:
+            raise failure
+        return len(rows)
+
+    async def _publish(self, rows: list[Due]) -> dict[int, BaseException | None]:
+        sender, deadline = self._sender, self._sender.deadline(CONFIRM_TIMEOUT)
+        answers: dict[int, BaseException | None] = {}
+        for count, row in enumerate(rows, 1):
+            done = partial(answers.__setitem__, row.position)
+            sender.send(Publication(row.message, row.needs_receiver, done, deadline))
+            if count % 256 == 0:
+                await asyncio.sleep(0)  # lets the broker start on these
+        await sender.publisher.drained.until(lambda: len(answers) == len(rows), self._clock)
+        return answers
