@@ -144,7 +144,7 @@ class PublishTimeout(PublishError, TimeoutError):
 
 
 class PublishNacked(PublishError, ConnectionError):
-    """A queue would not take the message, however often it was sent; it is probably full."""
+    """A queue would not take the message, however often it was sent; it is full, or has lost its majority."""
 
 
 class PublishRefused(PublishError):

@@ -29,6 +29,7 @@ log = logging.getLogger("leveret")
 # Few, because every other queue that the message reaches keeps a copy of each attempt.
 NACKED_RESENDS = 5
 LONGEST_RESEND_DELAY = 30
+RENEWAL_PAUSE = 0.5
 LOGGED_KEYS = 1000
 
 E = TypeVar("E", bound=PublishError)
@@ -80,6 +81,7 @@ class Publisher:
         self._waiting: deque[Publication] = deque()
         self._in_flight: dict[int, Publication] = {}
         self._resting: list[Publication] = []  # nacked, and waiting to be sent again
+        self._nack_came = Signal()
         self._returned: Counter[tuple[object, ...]] = Counter()
         self._logged_keys: set[str] = set()
         self._connection: Connection | None = None
@@ -165,14 +167,32 @@ class Publisher:
                 self.link.mark_up()
             self._pump()
             try:
-                await self._clock.wait(channel.closed)
+                await self._use(channel)
             finally:
                 self._channel = None
+            if channel.is_open:
+                channel.close()
+                continue
             cause = channel.closed.result()
             lost = connection.closed.done() or isinstance(cause, BrokerUnavailable)
             self._recover(None if lost else cause)
             if lost:
                 raise cause
+
+    async def _use(self, channel: Channel) -> None:
+        """Return when the channel has closed, or has nacked and has nothing in flight.
+
+        On RabbitMQ 3.10, a channel that first meets a queue during an election goes on nacking until the
+        old leader's node is back, whereas a new channel finds the new leader.
+        """
+        while True:
+            await self._clock.wait(channel.closed, self._nack_came.next())
+            await self._clock.wait(channel.closed, timeout=RENEWAL_PAUSE)
+            self._channel = None  # closing it with messages in flight would duplicate them
+            if await self.drained.until(lambda: not (channel.is_open and self._in_flight), self._clock, RENEWAL_PAUSE):
+                return
+            self._channel = channel
+            self._pump()
 
     def _recover(self, refusal: BrokerError | None) -> None:
         unanswered = list(self._in_flight.values())
@@ -242,7 +262,8 @@ class Publisher:
 
     def _nacked(self, publication: Publication) -> None:
         publication.nacks += 1
-        text = "was nacked by a queue, which is probably full"
+        self._nack_came.fire()
+        text = "was nacked by a queue, which is full or has lost its majority"
         if publication.nacks == NACKED_RESENDS + 1:
             error = self._error(PublishNacked, publication, text)
             if publication.deadline < math.inf:
