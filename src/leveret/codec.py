@@ -18,13 +18,8 @@ JSON = "application/json"
 CBOR = "application/cbor"
 Format = Literal["json", "cbor"]
 
-_COMPRESSIONS = {
-    "gzip",
-    "x-gzip",
-    "deflate",
-    "zlib",
-    "application/x-gzip",
-}  # the last is kombu's name for zlib
+_COMPRESSIONS = {"gzip", "x-gzip", "deflate", "zlib", "application/x-gzip"}  # the last is kombu's name for zlib
+_PLAIN_PAYLOADS = (dict, msgspec.Struct)
 _NO_ENCODING = {"", "identity", "binary", "7bit", "8bit"}
 _TOO_DEEP = f"nested more than {limits.NESTING} levels deep"
 
@@ -55,7 +50,7 @@ def encode(payload: Any, content_type: str) -> bytes:
     if content_type != JSON and content_type != CBOR:
         raise InvalidMessage(f"only a bytes payload can be sent as {content_type!r}")
     try:
-        is_model = not isinstance(payload, dict | msgspec.Struct) and _is_pydantic(type(payload))
+        is_model = not isinstance(payload, _PLAIN_PAYLOADS) and _is_pydantic(type(payload))
         if content_type == CBOR:
             plain = msgspec.to_builtins(
                 _model_to_builtins(payload) if is_model else payload,
@@ -232,7 +227,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 def _json_too_deep(body: bytes) -> bool:
     """Measure nesting without parsing, in a few passes that run in C."""
-    if body.count(b"[") + body.count(b"{") <= limits.NESTING:
+    # Counting by `replace`, which uses memchr, is up to five times as fast as `count`.
+    most = limits.NESTING + 1
+    if 2 * len(body) - len(body.replace(b"[", b"", most)) - len(body.replace(b"{", b"", most)) < most:
         return False
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")

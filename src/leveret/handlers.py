@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import takewhile
 from operator import or_
 from typing import Any, Literal
 
@@ -139,6 +140,7 @@ class Handlers:
     def __init__(self) -> None:
         self._by_key: dict[str, Handler] = {}
         self._patterns: list[str] = []
+        self._by_prefix: dict[tuple[str, ...], list[str]] = {}  # patterns, by their words before any wildcard
         self.found: dict[str, Handler] = {}  # a cache of `find`, for a look-up without a call
 
     def add(self, key: str, handler: Handler) -> None:
@@ -153,13 +155,17 @@ class Handlers:
                         "narrow one, or let one handler take both"
                     )
             self._patterns.append(key)
+            prefix = tuple(takewhile(lambda word: not keys.is_pattern(word), keys.words(key)))
+            self._by_prefix.setdefault(prefix, []).append(key)
         self._by_key[key] = handler
         self.found.clear()
 
     def find(self, key: str) -> Handler | None:
         handler = self._by_key.get(key)
         if handler is None:
-            handler = next((self._by_key[each] for each in self._patterns if keys.matches(each, key)), None)
+            words = tuple(keys.words(key))
+            likely = (each for size in range(len(words) + 1) for each in self._by_prefix.get(words[:size], ()))
+            handler = next((self._by_key[each] for each in likely if keys.matches(each, key)), None)
         if handler:
             if len(self.found) >= _CACHED:
                 self.found.clear()

@@ -48,10 +48,19 @@ class Composer:
         self._fixed: dict[tuple[str, str, str], tuple[bytes, bytes]] = {}
         self._keys: dict[type, str] = {}
 
-    def event(self, payload: Any, key: str | None, options: MessageOptions, **rest: Any) -> tuple[str, Message]:
+    def event(
+        self,
+        payload: Any,
+        key: str | None,
+        options: MessageOptions,
+        *,
+        cause: Any = None,
+        id_seed: bytes | None = None,
+        own: Entries | None = None,
+    ) -> tuple[str, Message]:
         if key is None:
             key = self._keys.get(type(payload)) or self._key_of(type(payload))
-        return self.compose(self.names.events, key, payload, options, **rest)
+        return self.compose(self.names.events, key, payload, options, cause=cause, id_seed=id_seed, own=own)
 
     def compose(
         self,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from sysconfig import get_paths
+from types import TracebackType
 from typing import Any
 
 from leveret import envelope
@@ -17,6 +18,7 @@ ERROR_BYTES = 2000
 TRACEBACK_BYTES = 16_000
 
 _OWN_FOLDER = str(Path(__file__).parent)
+_stacks: dict[object, str] = {}
 
 
 @dataclass(slots=True)
@@ -54,7 +56,11 @@ class Failure:
         below_worker = self.error.__traceback__
         while below_worker and below_worker.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             below_worker = below_worker.tb_next
-        lines = traceback.format_exception(type(self.error), self.error, below_worker)
+        error = self.error
+        if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup) or not below_worker:
+            lines = traceback.format_exception(type(error), error, below_worker)
+        else:
+            lines = [_stack_text(below_worker), *traceback.format_exception_only(error)]
         return envelope.shortened("".join(lines), TRACEBACK_BYTES)
 
     def _raised_at(self) -> str | None:
@@ -69,6 +75,21 @@ class Failure:
             if package == own_package or not (package == "leveret" or _is_library(frame.f_code.co_filename)):
                 return f"{module}.{frame.f_code.co_qualname}:{line}"
         return None
+
+
+def _stack_text(start: TracebackType) -> str:
+    """Formatting parses the source again, and messages tend to fail in the same few places."""
+    places = []
+    step: TracebackType | None = start
+    while step:
+        places.append((step.tb_frame.f_code.co_filename, step.tb_frame.f_code, step.tb_lasti))
+        step = step.tb_next
+    key = tuple(places)
+    if (text := _stacks.get(key)) is None:
+        if len(_stacks) >= 256:
+            _stacks.clear()
+        text = _stacks[key] = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(start)])
+    return text
 
 
 @lru_cache(maxsize=1024)

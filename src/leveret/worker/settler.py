@@ -7,18 +7,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from leveret import codec, envelope
+from leveret import envelope
 from leveret.broker import properties
 from leveret.broker.message import Delivery, Message
 from leveret.clock import Signal
 from leveret.context import Context, Scope
 from leveret.envelope import Origin
-from leveret.errors import CommandError, Crashed, InvalidMessage, PublishError, PublishRefused, Unroutable
+from leveret.errors import Crashed, InvalidMessage, PublishError, PublishRefused, Unroutable
 from leveret.handlers import Handler
 from leveret.policy import Counts, Decision, Reason
-from leveret.sending.composer import MessageOptions, handling, new_id
+from leveret.sending.composer import handling, new_id
 from leveret.sending.publisher import Publication
 from leveret.topology import SUSPECTS_KEY
+from leveret.worker.answers import answer_to, answering
 from leveret.worker.definition import Definition, OutcomeName, Report
 from leveret.worker.failure import Failure
 from leveret.worker.mover import Mover
@@ -32,8 +33,6 @@ _OUTCOMES: dict[str, OutcomeName] = {
     "drop": "dropped",
     "dead": "dead",
 }
-_STATUS = {status: {envelope.STATUS: properties.encode_value(status)} for status in ("success", "error")}
-RESULT_PATIENCE = 1  # seconds past its call's deadline that a result is still tried
 
 
 class Settler:
@@ -86,39 +85,17 @@ class Settler:
             item._outputs = None
             self.pending[item._delivery] = None
         context._outputs = None
-        missing, refusal = len(outputs), None
-
-        def output_done(error: BaseException | None) -> None:
-            nonlocal missing, refusal
-            missing, refusal = missing - 1, refusal or error
-            if missing > 0:
+        finishing = _Finishing(self, handler, items, len(outputs))
+        if handler.kind == "command":
+            try:
+                finishing.answer = answer_to(context, result)
+            except InvalidMessage as error:
+                finishing.all_done(error)
                 return
-            if refusal is None and answer:
-                self._sender.send(self._result_publication(context._delivery, answer, all_done))
-            else:
-                all_done(refusal)
-
-        def all_done(error: BaseException | None) -> None:
-            for item in items:
-                delivery = item._delivery
-                if isinstance(error, PublishRefused | Unroutable | InvalidMessage):  # running it again cannot help
-                    reason: Reason = "unexpected" if isinstance(error, InvalidMessage) else "rejected"
-                    decision = Decision("dead", reason, replace(self.counts(delivery), attempts=item.attempt))
-                    self.fail(Failure(delivery, handler, error, decision, raised=False))
-                    continue
-                if error is None:
-                    self.handled(delivery, handler, item.key)
-                self._forget(delivery)  # any other error means that the worker is closing
-
-        try:
-            answer = self._result(context._delivery, context, result) if handler.kind == "command" else None
-        except InvalidMessage as error:
-            all_done(error)
-            return
         if not outputs:
-            output_done(None)
+            finishing.output_done(None)
         for message, routed in outputs:
-            self._sender.send(Publication(message, routed, output_done))
+            self._sender.send(Publication(message, routed, finishing.output_done))
 
     def fail(self, failure: Failure) -> None:
         self._in_background(failure.delivery, self._fail(failure))
@@ -262,42 +239,10 @@ class Settler:
         context = Context(self._scope, delivery, origin.key, 0)
         context._outputs = None
         try:
-            if answer := self._result(delivery, context, failure.as_result()):
-                await self._mover.confirmed(delivery, partial(self._result_publication, delivery, answer))
+            if answer := answer_to(context, failure.as_result()):
+                await self._mover.confirmed(delivery, partial(answering, delivery, answer, self._clock))
         except (InvalidMessage, PublishError) as error:
             log.error("%s: the error result of %r cannot be sent: %s", self._layout.service, origin.key, error)
-
-    def _result(self, delivery: Delivery, context: Context, value: Any) -> Message | None:
-        reply_to = delivery.text(properties.REPLY_TO)
-        if reply_to is None:
-            return None
-        status = "success"
-        if isinstance(value, CommandError):
-            status, value = "error", {"type": value.type, "message": value.message}
-        asked_in_cbor = b"cbor" in (delivery.fields[properties.CONTENT_TYPE] or b"").lower()
-        return self._sender.composer.compose(
-            self._layout.names.commands,
-            reply_to,
-            value,
-            MessageOptions(content_type=codec.CBOR if asked_in_cbor else codec.JSON),
-            cause=context,
-            id_seed=context._id_seed(-1),
-            own=_STATUS[status],
-            correlation_id=context.correlation_id,
-        )[1]
-
-    def _result_publication(
-        self, delivery: Delivery, answer: Message, done: Callable[[BaseException | None], object]
-    ) -> Publication:
-        deadline = envelope.number_header(delivery, envelope.DEADLINE) / 1000
-        if not deadline:
-            return Publication(answer, None, done)
-        # A caller's queue may have gone down with its node; once the caller has given up, so do we.
-        left = max(deadline - self._clock.wall(), 0) + RESULT_PATIENCE
-        give_up_at = self._clock.now() + left
-        return Publication(
-            answer, None, lambda error: done(error if isinstance(error, PublishRefused) else None), give_up_at
-        )
 
     def _in_background(self, delivery: Delivery, work: Coroutine[Any, Any, None]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
@@ -323,3 +268,41 @@ class Settler:
                 observer(report)
             except Exception:
                 log.exception("the outcome observer %r failed", observer)
+
+
+class _Finishing:
+    """Handled messages whose outputs are on their way. Closures would cost the collector a dozen objects each."""
+
+    __slots__ = ("answer", "handler", "items", "missing", "refusal", "settler")
+
+    def __init__(self, settler: Settler, handler: Handler, items: list[Context], outputs: int) -> None:
+        self.settler = settler
+        self.handler = handler
+        self.items = items
+        self.missing = outputs
+        self.answer: Message | None = None
+        self.refusal: BaseException | None = None
+
+    def output_done(self, error: BaseException | None) -> None:
+        self.missing -= 1
+        self.refusal = self.refusal or error
+        if self.missing > 0:
+            return
+        if self.answer and self.refusal is None:
+            sender = self.settler._sender
+            sender.send(answering(self.items[0]._delivery, self.answer, sender.clock, self.all_done))
+        else:
+            self.all_done(self.refusal)
+
+    def all_done(self, error: BaseException | None) -> None:
+        settler = self.settler
+        for item in self.items:
+            delivery = item._delivery
+            if error is None:
+                settler.handled(delivery, self.handler, item.key)
+            elif isinstance(error, PublishRefused | Unroutable | InvalidMessage):  # running it again cannot help
+                reason: Reason = "unexpected" if isinstance(error, InvalidMessage) else "rejected"
+                decision = Decision("dead", reason, replace(settler.counts(delivery), attempts=item.attempt))
+                settler.fail(Failure(delivery, self.handler, error, decision, raised=False))
+                continue
+            settler._forget(delivery)  # any other error means that the worker is closing

@@ -39,7 +39,7 @@ class _Partial:
         self.arguments = arguments
         self.raw = b""
         self.missing = 0
-        self.parts: list[bytes] = []
+        self.parts: list[bytes | memoryview] = []
 
 
 class Reader:
@@ -88,7 +88,9 @@ class Reader:
                 break
             if data[end] != _END:
                 raise ValueError("a frame does not end where it should")
-            if not (channel and self._take(kind, channel, data[at + 7 : end])):
+            if kind == _BODY and channel:
+                self._take_body(channel, memoryview(data)[at + 7 : end])  # copied once, when the parts are joined
+            elif not (channel and self._take(kind, channel, data[at + 7 : end])):
                 self._other(data[at : end + 1])
             at = end + 1
         self._rest = data[at:]
@@ -104,16 +106,19 @@ class Reader:
                 inbox.confirmed(int.from_bytes(payload[4:12]), bool(payload[12] & 1), method == ACK)
             return True
         partial = self._partial[channel]
-        if kind == _HEADER:
-            partial.missing, partial.raw = int.from_bytes(payload[4:12]), payload[12:]
-        else:
-            partial.missing -= len(payload)
-            partial.parts.append(payload)
+        partial.missing, partial.raw = int.from_bytes(payload[4:12]), payload[12:]
+        self._take_body(channel, b"")
+        return True
+
+    def _take_body(self, channel: int, part: bytes | memoryview) -> None:
+        partial = self._partial[channel]
+        if part:
+            partial.missing -= len(part)
+            partial.parts.append(part)
         if partial.missing <= 0:
             del self._partial[channel]
             if inbox := self._inboxes.get(channel):
                 self._finish(inbox, partial)
-        return True
 
     def _finish(self, inbox: Inbox, partial: _Partial) -> None:
         arguments, body = partial.arguments, b"".join(partial.parts)
