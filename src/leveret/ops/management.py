@@ -52,16 +52,19 @@ def open_inventory(url: Url = None, tls: ssl.SSLContext | None = None) -> Invent
         raise ManagementUnavailable(f"{broker.address} has no management API")
     nodes = broker.parameters
     first = nodes[0]
-    login = getattr(first.credentials, "username", ""), getattr(first.credentials, "password", "")
     if configured := os.environ.get(URL_VARIABLE, "").strip():
-        endpoints = [_configured(each, *login) for each in split_urls(configured)]
+        endpoints = [_configured(each, *_login(first.credentials)) for each in split_urls(configured)]
     else:
-        endpoints = [_beside(node.host, node.port, bool(node.ssl_options), *login) for node in nodes]
+        endpoints = [_beside(node.host, node.port, bool(node.ssl_options), *_login(node.credentials)) for node in nodes]
     return Management(endpoints, first.virtual_host, first.ssl_options.context if first.ssl_options else None)
 
 
 def vhost_of(broker: Broker) -> str:
     return str(broker.parameters[0].virtual_host) if isinstance(broker, RabbitBroker) else "/"
+
+
+def _login(credentials: object) -> tuple[str, str]:
+    return getattr(credentials, "username", ""), getattr(credentials, "password", "")
 
 
 def _beside(host: str, port: int, is_tls: bool, user: str, password: str) -> Endpoint:

@@ -39,7 +39,7 @@ class ServiceQueues:
     layout: Layout
     work: list[QueueInfo]
     delays: list[QueueInfo]
-    suspects: list[QueueInfo]  # one, or none if it is missing
+    suspects: list[QueueInfo]
     dead: list[QueueInfo]
 
     @property
@@ -64,9 +64,8 @@ def services_among(queues: Iterable[QueueInfo]) -> list[ServiceQueues]:
             continue
         if work := _named(by_name, layout.queue("events"), layout.queue("commands")):
             delays = _named(by_name, *layout.delay_queues())
-            found.append(
-                ServiceQueues(layout, work, delays, _named(by_name, layout.suspects), _named(by_name, layout.dead))
-            )
+            suspects = _named(by_name, layout.suspects, layout.trials)
+            found.append(ServiceQueues(layout, work, delays, suspects, _named(by_name, layout.dead)))
     return found
 
 

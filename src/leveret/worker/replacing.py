@@ -84,9 +84,7 @@ class _OldQueue:
 
     def __init__(self, name: str, definition: Definition, broker: Broker, changed: Signal) -> None:
         self.backlog = 0  # what is left of it at most, so that a busy publisher cannot starve the new queue
-        # Calls have deadlines, so they do not wait for a backlog of events.
-        lanes = {definition.lane_for(""), *(["commands"] if "command" in name else [])}
-        self.successors = {definition.layout.queue(lane) for lane in definition.bindings if lane in lanes}
+        self.successors: list[str] = []
         self._name = name
         self._definition = definition
         self._broker = broker
@@ -108,7 +106,7 @@ class _OldQueue:
         if not self._is_switched:
             async with self._takeover() as takeover:
                 await takeover.switch()
-                self._is_over = await takeover.is_over()
+                self._is_over, self.successors = await takeover.is_over(), await takeover.successors()
             await self._look()
             self._is_switched, self.backlog = True, self._ready
         if not self._is_over:

@@ -26,7 +26,7 @@ async def watch(session: Session, queue: str, tick: Callable[[float], object] = 
     clock, inventory = session.clock, session.inventory
     await session.settled_state(queue)
     started, published = clock.now(), None
-    while not (doubt := await _in_use(session, queue)):
+    while not (doubt := await in_use(session, queue)):
         waited = clock.now() - started
         tick(waited)
         if inventory and (waited >= QUIET or (waited >= LAG and published is None)):
@@ -69,7 +69,7 @@ async def delete(session: Session, queue: str) -> Doubt | None:
     routes = await session.inventory.routes_to(queue) if session.inventory else []
     if sources := sorted({each.binding.exchange for each in routes}):
         return Doubt(f"{queue!r} has been bound again, to {', '.join(sources)}: stop the client that does so", True)
-    if not (doubt := await _in_use(session, queue)):
+    if not (doubt := await in_use(session, queue)):
         await session.remove(Queue(queue))
     return doubt
 
@@ -78,7 +78,7 @@ async def clear_away(session: Session, hop: Hop) -> None:
     await session.remove(hop.moved, hop.by_name, hop.onward)
 
 
-async def _in_use(session: Session, queue: str) -> Doubt | None:
+async def in_use(session: Session, queue: str) -> Doubt | None:
     ready, consumers = await session.state(queue) or (0, 0)
     if consumers:
         return Doubt(f"{queue!r} still has {consumers} consumer(s): stop them", may_pass=bool(ready))

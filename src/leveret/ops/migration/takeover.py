@@ -70,6 +70,7 @@ class Takeover:
         session, old = self._session, self._old
         if await session.state(old):
             await self.switch()  # an old-version worker binds its queue again whenever it connects
+            await session.settled_state(old)
             if reason := await self._reason_to_keep():
                 return reason
             if doubt := await retiring.watch(session, old):
@@ -93,6 +94,12 @@ class Takeover:
             [await session.has_exchange(hop.onward.name) for hop in self._hops.values()]
         )
 
+    async def successors(self) -> list[str]:
+        """The queues that took over its traffic. Calls have deadlines, and should not wait for a backlog of events."""
+        inventory, definition = self._session.inventory, self._definition
+        fed = [hop.new for hop in self._hops.values() if not inventory or await inventory.routes_from(hop.onward.name)]
+        return fed or [definition.layout.queue(definition.lane_for(""))]
+
     @property
     def _any_hop(self) -> Hop:
         return next(iter(self._hops.values()))
@@ -104,6 +111,8 @@ class Takeover:
             return f"{session.amqp_only}. Without it, check that nothing feeds {old!r}, and run {finish}"
         if await session.has_exchange(self._any_hop.by_name.name):
             return f"somebody publishes to {old!r} by name: have them send to {new!r}, then run {finish}"
+        if doubt := await retiring.in_use(session, old):  # before the costly listing of every queue
+            return doubt.text
         if senders := await retiring.dead_letter_senders(session, old):
             return f"{senders[0]!r} sends its dead letters to {old!r} by name: have them go to {new!r}"
         return None
