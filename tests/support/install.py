@@ -9,10 +9,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+ASYNCAPI_SPECS = "6.11.1"
 DEBIAN_SUITES = {"4.0": "trixie", "4.3": "forky"}
 DEBIAN_RABBITMQ_SCRIPTS = Path("/usr/lib/rabbitmq/bin")
 
@@ -38,6 +40,25 @@ def ensure_rabbitmq(version):
 def ensure_postgres():
     """Return the folder that holds PostgreSQL's programs."""
     return _ensure(_find_postgres, apt="postgresql", brew="postgresql@17")
+
+
+def ensure_redis():
+    """Return the folder that holds Redis's programs."""
+    return _ensure(lambda: _folder_of("redis-server", []), apt="redis-server", brew="redis")
+
+
+def ensure_asyncapi_schemas():
+    """Return the archive of the npm package in which AsyncAPI's makers publish its JSON schemas."""
+    archive = _cache_folder() / f"asyncapi-specs-{ASYNCAPI_SPECS}.tgz"
+    with _lock("asyncapi-specs"):
+        if not archive.exists():
+            package = f"@asyncapi/specs@{ASYNCAPI_SPECS}"
+            _announce(f"{package} is missing: fetching it with npm into {archive.parent}")
+            npm = _ensure(lambda: _folder_of("npm", []), apt="npm", brew="node") / "npm"
+            with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
+                _run(str(npm), "pack", package, "--ignore-scripts", "--pack-destination", folder)
+                Path(folder, archive.name).rename(archive)
+    return archive
 
 
 def _find_rabbitmq():
@@ -153,3 +174,5 @@ def _run(*command):
 if __name__ == "__main__":
     ensure_rabbitmq(default_rabbitmq_version())
     ensure_postgres()
+    ensure_redis()
+    ensure_asyncapi_schemas()
