@@ -43,9 +43,10 @@ class Backlog:
         return cbor2.dumps(msgspec.to_builtins(payload)) if self.format == "cbor" else msgspec.json.encode(payload)
 
 
-def declare_input(vhost, library):
+def declare_input(vhost, library, ordered=False):
     [ours] = (each for each in service.definition.declarations() if isinstance(each, Queue) and each.name == QUEUE)
-    _declare(vhost, QUEUE, dict(ours.arguments) if library == "leveret" else QUORUM, KEY, "*.*.created")
+    arguments = dict(ours.arguments) | ({"x-single-active-consumer": True} if ordered else {})
+    _declare(vhost, QUEUE, arguments if library == "leveret" else QUORUM, KEY, "*.*.created")
 
 
 def declare_sink(vhost):

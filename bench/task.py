@@ -26,6 +26,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     relay: bool = False
     patterns: int = 0
     tls_ca: str | None = None
+    feature: str = ""  # one of Leveret's optional parts
 
     def order_type(self):
         if self.model == "msgspec":

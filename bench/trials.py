@@ -45,7 +45,7 @@ def drain(lab, vhost, case, contender):
     """Consume a backlog that lasts about a second or two."""
     seconds = lab.size(*RUN_SECONDS)
     count = case.count or int(contender.pace * seconds / case.cost)
-    declare_input(vhost, contender.library)
+    declare_input(vhost, contender.library, ordered=case.task.feature == "ordering")
     if case.task.relay:
         declare_sink(vhost)
     case.backlog.fill(vhost, contender.library, count)

@@ -5,7 +5,7 @@ import ssl
 import pika.channel
 
 from bench.task import KEY, SERVICE, SINK_KEY, Order, order
-from leveret import Client, Context, DeadLetter, Requeue, Service, SyncClient
+from leveret import Batch, Client, Context, DeadLetter, Requeue, Service, SyncClient
 from leveret.broker.rabbitmq.channel import RabbitChannel
 
 AFTER_THE_RUN = 64  # seconds, so that a requeued message is not counted twice
@@ -25,9 +25,15 @@ async def consume(task, meter):
     async def relay(order: Model, ctx: Context):
         ctx.publish(order, key=SINK_KEY)
 
+    async def handle_batch(orders: list[Model]):
+        for each in orders:
+            await meter.handle(each)
+
     service = _service(task)
+    handler = relay if task.relay else handle_in_thread if task.handler == "def" else handle
+    options = {"batches": {"batch": Batch(100)}, "rate limit": {"rate_limit": 10**6}}.get(task.feature, {})
     for key in [f"area{number}.*.created" for number in range(task.patterns)] or [KEY]:
-        service.event(key)(relay if task.relay else handle_in_thread if task.handler == "def" else handle)
+        service.event(key, **options)(handle_batch if "batch" in options else handler)
     meter.watch(pika.channel.Channel, RabbitChannel, "ack")
     await _run(service, task)
 
@@ -67,11 +73,25 @@ async def call(task, meter):
 
 
 def _service(task):
-    return Service(SERVICE, concurrency=task.concurrency, prefetch=task.prefetch) if task.tuned else Service(SERVICE)
+    options = {"concurrency": task.concurrency, "prefetch": task.prefetch} if task.tuned else {}
+    if task.feature == "ordering":
+        options["order_by"] = lambda order: order.id
+    elif task.feature == "tracing":
+        from opentelemetry.sdk.trace import TracerProvider
+
+        from leveret.integrations.otel import Tracing
+
+        options["tracing"] = Tracing(TracerProvider())  # records every span, and exports none
+    return Service(SERVICE, **options)
 
 
 async def _run(service, task):
     logging.basicConfig(level=logging.WARNING)  # writing a line is part of what a failure costs
     tls = ssl.create_default_context(cafile=task.tls_ca) if task.tls_ca else None
-    async with service.running(task.url, tls=tls):
+    if task.feature == "metrics":
+        from leveret.integrations.prometheus import Collector
+    async with service.running(task.url, tls=tls) as worker:
+        while task.feature == "metrics":
+            Collector.of(worker).page()
+            await asyncio.sleep(1)
         await asyncio.Future()
