@@ -222,20 +222,36 @@ def _check_json(body: bytes) -> None:
 
 
 _BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
+_PEELED = 8
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 
 def _json_too_deep(body: bytes) -> bool:
     """Measure nesting without parsing, in a few passes that run in C."""
-    # Counting by `replace`, which uses memchr, is up to five times as fast as `count`.
-    most = limits.NESTING + 1
-    if 2 * len(body) - len(body.replace(b"[", b"", most)) - len(body.replace(b"{", b"", most)) < most:
+    if not _has_many_brackets(body):
         return False
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = body.translate(_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     outside_strings = b"".join(marks.split(b'"')[::2])
+    inner = outside_strings
+    for _ in range(_PEELED):  # each pass takes off the innermost level
+        inner = inner.replace(b"\x01\xff", b"")
+    if inner.count(1) + _PEELED <= limits.NESTING:
+        return False
     return max(accumulate(memoryview(outside_strings).cast("b")), default=0) > limits.NESTING
+
+
+def _has_many_brackets(body: bytes) -> bool:
+    """`find` skips long strings many times faster than `count` does."""
+    left = limits.NESTING
+    for bracket in b"[{":
+        at = body.find(bracket)
+        while at >= 0:
+            if not left:
+                return True
+            left, at = left - 1, body.find(bracket, at + 1)
+    return False
 
 
 def _depth(plain: object) -> int:
