@@ -13,21 +13,9 @@ from leveret.cli.confirm import DryRunOption, YesOption, confirmed, progress_bar
 from leveret.cli.terminal import complain, err, out, print_json, safe
 from leveret.errors import UsageError
 from leveret.ops.migration import Migration, Plan, Progress, expand, migrate_all, plan
-from leveret.ops.migration.model import Step
+from leveret.ops.migration.model import STEP_WORDS
 from leveret.ops.migration.steps import OnProgress
 from leveret.topology import Binding
-
-_STEPS: dict[Step, str] = {
-    "wait": "waiting for another run to end",
-    "check": "checking",
-    "create": "creating the quorum queue",
-    "switch": "moving the bindings",
-    "stragglers": "waiting for stragglers",
-    "drain": "draining",
-    "verify": "verifying that it stays empty",
-    "delete": "deleting",
-    "replay": "replaying",
-}
 
 
 def migrate(
@@ -102,7 +90,7 @@ def _shown_progress() -> Iterator[OnProgress]:
     def show(progress: Progress) -> None:
         if steps.get(progress.queue) != progress.step:
             steps[progress.queue] = progress.step
-            err.print(f"{safe(progress.queue)}: {_STEPS[progress.step]}", soft_wrap=True)
+            err.print(f"{safe(progress.queue)}: {STEP_WORDS[progress.step]}", soft_wrap=True)
         if progress.step in ("drain", "replay") and progress.total:
             drained[progress.queue] = progress
             update(sum(each.done for each in drained.values()), sum(each.total or 0 for each in drained.values()))

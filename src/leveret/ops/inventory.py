@@ -143,7 +143,7 @@ class Inventory(ABC):
 
 
 class EmbeddedInventory(Inventory):
-    """The embedded bus has no policies or alarms, and reports no rates."""
+    """The embedded bus has no policies or alarms."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -154,7 +154,7 @@ class EmbeddedInventory(Inventory):
     async def queues(self) -> list[QueueInfo]:
         with self._bus.lock:
             self._bus.expire()
-            return [_describe(queue) for _, queue in sorted(self._bus.queues.items())]
+            return [_describe(queue, self._bus.clock.now()) for _, queue in sorted(self._bus.queues.items())]
 
     async def exchanges(self) -> list[Exchange]:
         with self._bus.lock:
@@ -178,7 +178,8 @@ class EmbeddedInventory(Inventory):
         return ()
 
 
-def _describe(queue: StoredQueue) -> QueueInfo:
+def _describe(queue: StoredQueue, now: float) -> QueueInfo:
+    in_rate, ack_rate = queue.rates(now)
     return QueueInfo(
         name=queue.name,
         type=queue.arguments.get("x-queue-type", "classic"),
@@ -189,4 +190,6 @@ def _describe(queue: StoredQueue) -> QueueInfo:
         unacked=queue.unacked,
         consumers=len(queue.consumers),
         stuck=0,
+        in_rate=in_rate,
+        ack_rate=ack_rate,
     )

@@ -173,7 +173,7 @@ class MemoryChannel(Channel):
             return self._deliver(source, heapq.heappop(source.ready), None) if source.ready else None
 
     def ack(self, delivery: Delivery) -> None:
-        self._settle(delivery.tag, lambda queue, stored: None)
+        self._settle(delivery.tag, _count_ack)
 
     def release(self, delivery: Delivery) -> None:
         self._settle(delivery.tag, self._bus.give_back)
@@ -246,3 +246,7 @@ class MemoryChannel(Channel):
             except BrokerError as error:
                 self.end(error)
                 raise
+
+
+def _count_ack(queue: StoredQueue, _: Stored) -> None:
+    queue.acked += 1

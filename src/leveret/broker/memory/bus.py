@@ -49,6 +49,18 @@ class StoredQueue:
         self.is_quorum = self.arguments.get("x-queue-type") == "quorum"
         # A stream's messages stay in `ready` for good, and each consumer reads them from its own offset.
         self.is_stream = self.arguments.get("x-queue-type") == "stream"
+        self.entered = self.acked = 0
+        self._mark: tuple[float, int, int] | None = None
+        self._rates: tuple[float | None, float | None] = None, None
+
+    def rates(self, now: float) -> tuple[float | None, float | None]:
+        """Messages in and acked a second, between the last two askings that were a second or more apart."""
+        if self._mark is None or now - self._mark[0] >= 1:
+            if self._mark:
+                then, entered, acked = self._mark
+                self._rates = (self.entered - entered) / (now - then), (self.acked - acked) / (now - then)
+            self._mark = now, self.entered, self.acked
+        return self._rates
 
     @property
     def unacked(self) -> int:
@@ -198,6 +210,7 @@ class Bus:
         ttl = queue.arguments.get("x-message-ttl", math.inf)
         if (expiration := message.fields[properties.EXPIRATION]) and expiration.isdigit() and not queue.is_stream:
             ttl = min(ttl, int(expiration))
+        queue.entered += 1
         heapq.heappush(queue.ready, Stored(next(self._positions), message, at + ttl / 1000))
         self.dispatch(queue)
         return True

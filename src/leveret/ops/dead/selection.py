@@ -54,7 +54,7 @@ class Selection:
                 and (groups is None or letter.cause.group in groups)
                 and (pattern is None or keys.matches(pattern, letter.key))
                 and (since is None or (letter.seconds or 0) >= since)
-                and (search is None or search in _searchable(letter))
+                and (search is None or search in searchable(letter))
             )
 
         return matches
@@ -119,7 +119,7 @@ class Grouping:
         ]
 
 
-def _searchable(letter: Letter) -> str:
+def searchable(letter: Letter) -> str:
     return f"{letter.id or ''}\n{letter.key}\n{letter.error or ''}\n{letter.body.decode(errors='replace')}".casefold()
 
 

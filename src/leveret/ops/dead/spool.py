@@ -4,6 +4,7 @@ import marshal
 import os
 import tempfile
 import weakref
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO
@@ -18,13 +19,16 @@ class Spool:
 
     def __init__(self, letters: Iterable[Letter] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._count = 0
+        self._starts = array("Q")
         weakref.finalize(self, _close, self._file)
         for letter in letters:
             self.add(letter)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._starts)
+
+    def __getitem__(self, number: int) -> Letter:
+        return self._read(self._starts[number])[0]
 
     def __iter__(self) -> Iterator[Letter]:
         return (letter for letter, _ in self.labelled())
@@ -33,21 +37,20 @@ class Spool:
         message = letter.message
         record = marshal.dumps((label, letter.twin, message.exchange, message.key, message.raw, message.body))
         try:
-            self._file.seek(0, os.SEEK_END)
+            start = self._file.seek(0, os.SEEK_END)
             self._file.write(len(record).to_bytes(4) + record)
             self._file.flush()
         except OSError as error:
             raise LeveretError(f"cannot write to {tempfile.gettempdir()} ({error.strerror}): set TMPDIR") from None
-        self._count += 1
+        self._starts.append(start)
 
     def labelled(self) -> Iterator[tuple[Letter, str]]:
-        position = 0
-        for _ in range(self._count):
-            self._file.seek(position)
-            size = int.from_bytes(self._file.read(4))
-            label, twin, *parts = marshal.loads(self._file.read(size))
-            position += 4 + size
-            yield Letter(Message(*parts), twin), label
+        return map(self._read, self._starts)
+
+    def _read(self, start: int) -> tuple[Letter, str]:
+        self._file.seek(start)
+        label, twin, *parts = marshal.loads(self._file.read(int.from_bytes(self._file.read(4))))
+        return Letter(Message(*parts), twin), label
 
 
 def _close(file: IO[bytes]) -> None:

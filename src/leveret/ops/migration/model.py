@@ -151,3 +151,16 @@ def describe(binding: Binding, type: str | None = None) -> str:
 
 def as_json(value: object) -> str:
     return json.dumps(dict(value) if isinstance(value, Mapping) else value, default=repr, ensure_ascii=False)
+
+
+STEP_WORDS: dict[Step, str] = {
+    "wait": "waiting for another run to end",
+    "check": "checking",
+    "create": "creating the quorum queue",
+    "switch": "moving the bindings",
+    "stragglers": "waiting for stragglers",
+    "drain": "draining",
+    "verify": "verifying that it stays empty",
+    "delete": "deleting",
+    "replay": "replaying",
+}
