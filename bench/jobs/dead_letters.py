@@ -21,7 +21,7 @@ TRACEBACK = (
 )
 
 # Every child prints its own peak memory as it ends.
-REPORT = "import atexit; from bench.memory import peak_mb; atexit.register(lambda: print(peak_mb()))\n"
+REPORT = "import atexit; from bench.usage import peak_mb; atexit.register(lambda: print(peak_mb()))\n"
 LEVERET = "from leveret.cli import main; main()"
 PIKA = """
 import sys, pika
@@ -123,9 +123,9 @@ def run(lab):
     small = large // 10
     few_grouped, few_read = grouping(lab, small)
     grouped, read = grouping(lab, large)
-    # The loop's rate does not depend on the depth, and it would need minutes for the large queue.
+    # The loop waits for the disk on every message, and would need many minutes for the large queue.
     few_replayed, looped, replayed = lab.medians(
-        lambda: replaying(lab, small), lambda: replaying(lab, small, "pika loop"), lambda: replaying(lab, large)
+        lambda: replaying(lab, small), lambda: replaying(lab, small // 2, "pika loop"), lambda: replaying(lab, large)
     )
     return [
         *(few_grouped, few_read, grouped, read, few_replayed, looped, replayed),

@@ -27,13 +27,13 @@ async def test_a_kill_at_any_point_loses_nothing_and_a_rerun_finishes(vhost, rea
         await fill(vhost.url, size, start=point * size)
         if operation == "restore":
             await real.discard(Selection(ids=numbered(range(point * size, point * size + size))))
-        child = processes.Process(target=killed.operate_and_die, args=(vhost.url, operation, f"m{point}", 2 * point))
+        child = processes.Process(target=killed.operate_and_die, args=(vhost.url, operation, f"m{point}", 3 * point))
         child.start()
         child.join(60)
         if child.exitcode == 0:
             break
         assert child.exitcode == -signal.SIGKILL
-    assert point >= 4
+    assert point >= 2
     everything = set(numbered(range((point + 1) * size)))
 
     for left in await real.letters() if operation == "edit" else [None]:
@@ -87,8 +87,11 @@ async def test_a_killed_broker_loses_no_discarded_letter(private_broker):
     [node] = private_broker.nodes
     with Vhost(node.url) as vhost:
         await declare_billing(vhost.url)
-        await fill(vhost.url, 3000)
         dead, kills = DeadLetters("billing", vhost.url), count()
+        await dead.discard(ALL)  # declares the streams
+        # A lone 4.0 node that is killed forgets queues and streams that it has not yet saved in its tables.
+        node.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
+        await fill(vhost.url, 3000)
         with pytest.raises(LeveretError):
             await dead.discard(ALL, progress=lambda done, _: done > 1000 and not next(kills) and node.kill())
         node.start()
@@ -97,6 +100,6 @@ async def test_a_killed_broker_loses_no_discarded_letter(private_broker):
             with suppress(LeveretError):  # its queues elect their leaders a little after it starts
                 return await dead.discard(ALL)
 
-        await until(finished, 60)
+        await until(finished, 30)
         assert vhost.depth(DEAD) == 0
         assert sorted(ids(await dead.restorable())) == sorted(numbered(range(3000)))

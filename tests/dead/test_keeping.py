@@ -137,3 +137,13 @@ def test_the_first_export_format_opens_as_editors_save_it():
 async def test_a_bad_line_is_named_and_nothing_is_imported(good, bad):
     with pytest.raises(InvalidMessage, match="line 2 "):
         list(read_export(io.BytesIO(FORMAT_ONE + b"\n" + FORMAT_ONE.replace(good, bad))))
+
+
+async def test_the_documented_permissions_are_enough(vhost, real):
+    beside = r"^billing\.dead.*"
+    url = vhost.add_user(configure=beside, read=beside, write=r"^(amq\.default|billing\.back)$")
+    dead = DeadLetters("billing", url, assume_no_limit=True)
+    await fill(vhost.url, 2)
+    await dead.discard(ALL)
+    await dead.put_back(await dead.restorable())
+    assert (await dead.replay(ALL)).count == vhost.depth(EVENTS) == 2

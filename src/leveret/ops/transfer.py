@@ -7,8 +7,8 @@ import asyncio
 import math
 import tempfile
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +16,6 @@ from leveret.broker.interface import Channel
 from leveret.broker.message import Delivery, Message
 from leveret.clock import Clock, Signal, resolve
 from leveret.errors import (
-    BrokerError,
     InvalidMessage,
     LeveretError,
     PublishRefused,
@@ -33,6 +32,7 @@ MEMORY_BYTES = 16 * 1024 * 1024  # the rest of a chunk waits in a temporary file
 BATCH = 250
 WINDOW = 4  # unconfirmed batches: a kill duplicates at most BATCH * WINDOW messages
 CONFIRM_SECONDS = 30
+WIND_DOWN_SECONDS = 10
 PATIENCE = 5  # seconds of silence after which an empty queue is believed to have no more to send
 
 Batch = list[Delivery]
@@ -149,7 +149,6 @@ async def transfer(
     copy: Callable[[Delivery], Message | None],
     *,
     count: int | None = None,
-    limit: int | None = None,
     rate: float | None = None,
     before_ack: Callable[[Batch], Awaitable[object]] | None = None,
     progress: Callable[[Tally], object] | None = None,
@@ -159,7 +158,7 @@ async def transfer(
     """Move messages from the first `count` of a queue; by default, from those that are ready now.
 
     `copy` makes each one's replacement, as `envelope.cleaned_copy` does, or gives None to leave it. At most
-    `limit` are moved, and `rate` a second. `before_ack` gets each batch of originals whose copies are confirmed.
+    `rate` are moved a second. `before_ack` gets each batch of originals whose copies are confirmed.
     Pass a `tally` to add to it, or to know how far a failed transfer came.
 
     A message stays, and is counted in `refusals`, if `copy` raises `InvalidMessage` or its copy is unroutable
@@ -169,7 +168,6 @@ async def transfer(
     Give it a channel of its own and close that afterwards: only then do the messages that stay come back.
     """
     tally = tally or Tally()
-    left = math.inf if limit is None else limit
     moving: deque[asyncio.Task[None]] = deque()
     pace = Pace(rate, clock)
 
@@ -209,8 +207,6 @@ async def transfer(
                     if made:
                         originals.append(delivery)
                         copies.append(made)
-                        if not (left := left - 1):
-                            break
                 for start in range(0, len(copies), pace.step):
                     part = slice(start, start + pace.step)
                     await wait_for_window(WINDOW - 1)
@@ -218,22 +214,28 @@ async def transfer(
                     moving.append(asyncio.create_task(move(originals[part], copies[part])))
                 if progress:
                     progress(tally)
-                if not left:
-                    break
                 await asyncio.sleep(0)  # let the copies go out
         await wait_for_window(0)
     finally:
         if moving:
-            ended = asyncio.gather(*moving, return_exceptions=True)
-            await clock.wait(ended, channel.closed, timeout=2)
-            ended.cancel()
-            await asyncio.wait([ended])
-            with suppress(BrokerError):
-                await clock.wait(flushed := asyncio.create_task(_flush_acks(channel, queue)), timeout=2)
-                flushed.result() if flushed.done() else flushed.cancel()
+            await _wind_down(channel, queue, clock, moving)
     if tally.moved:
         await _flush_acks(channel, queue)
     return tally
+
+
+async def _wind_down(channel: Channel, queue: str, clock: Clock, moving: Collection[asyncio.Task[None]]) -> None:
+    async def finish() -> None:
+        await asyncio.wait(moving)
+        await _flush_acks(channel, queue)
+
+    finishing = asyncio.create_task(finish())
+    try:
+        await clock.wait(finishing, channel.closed, timeout=WIND_DOWN_SECONDS)
+    finally:
+        for task in (finishing, *moving):
+            task.cancel()
+        await asyncio.gather(finishing, *moving, return_exceptions=True)
 
 
 async def _flush_acks(channel: Channel, queue: str) -> None:

@@ -95,7 +95,7 @@ def print_letter(letter: Letter) -> None:
     )
     if trace := letter.traceback:
         _heading("Traceback")
-        print(safe(trace.replace("\r\n", "\n").rstrip(), lines=True))
+        print(safe(trace.replace("\r\n", "\n").rstrip(), lines=True), end="\n\n")
     _heading("Properties and headers")
     headers = {name: value for name, value in letter.message.headers.items() if name not in _TOLD_ABOVE}
     _fields({name: repr(value) for name, value in [*named_properties(letter).items(), *headers.items()]})

@@ -93,7 +93,7 @@ def read_export(file: IO[bytes]) -> Iterator[Letter]:
             raise _bad_line(number, f"it is not one JSON object ({error.msg}, column {error.colno})") from None
         except KeyError as error:
             raise _bad_line(number, f"{error} is missing or unknown") from None
-        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise _bad_line(number, str(error)) from None
         yield letter
 
@@ -111,7 +111,7 @@ def _letter(line: Any) -> Letter:
     found: properties.Fields = [None] * 14
     for name, value in told["properties"].items():
         if name in _NUMBERS:
-            found[_NUMBERS[name][0]] = int.to_bytes(value, _NUMBERS[name][1])
+            found[_NUMBERS[name][0]] = _whole(name, value, _NUMBERS[name][1], signed=False)
         else:
             found[_TEXTS[name]] = properties.short(name, value)
     entries = {properties.short("a header's name", name): _entry(name, v) for name, v in told["headers"].items()}
@@ -143,11 +143,18 @@ def _entry(name: str, value: Any) -> bytes:
     [(kind, content)] = value.items()
     if kind != "amqp":
         tag, size = _INTEGERS[kind]
-        return tag + int.to_bytes(content, size, signed=True)
+        return tag + _whole(name, content, size, signed=True)
     entry = base64.b64decode(content, validate=True)
     if properties.split_table(b"\0" + entry) != {b"": entry}:
         raise ValueError(f"the header {name!r} is not one AMQP value")
     return entry
+
+
+def _whole(name: str, value: object, size: int, *, signed: bool) -> bytes:
+    try:
+        return int.to_bytes(value, size, signed=signed)  # type: ignore[arg-type]
+    except (TypeError, OverflowError):
+        raise ValueError(f"{name} should be a whole number of {8 * size} bits, not {value!r:.50}") from None
 
 
 def _text(content: bytes) -> str:

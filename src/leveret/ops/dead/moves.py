@@ -77,7 +77,7 @@ async def take_out(
         async with visit.holding(queue) as (channel, count):
             total = at_start = count if at_start is None else at_start
             try:
-                # With no limit of its own it reads to the end, which keeps the rest in order.
+                # It reads to the end even when enough are chosen, which keeps the rest in order.
                 await transfer.transfer(
                     *(channel, queue, visit.publisher, visit.clock, choose),
                     count=count,
