@@ -13,7 +13,7 @@ from leveret.cli.confirm import DryRunOption, YesOption, confirmed, progress_bar
 from leveret.cli.terminal import complain, err, out, print_json, safe
 from leveret.errors import UsageError
 from leveret.ops.migration import Migration, Plan, Progress, expand, migrate_all, plan
-from leveret.ops.migration.model import STEP_WORDS
+from leveret.ops.migration.model import STEP_WORDS, Step
 from leveret.ops.migration.steps import OnProgress
 from leveret.topology import Binding
 
