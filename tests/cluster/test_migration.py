@@ -75,7 +75,10 @@ def under_traffic(cluster, new):
         with Traffic(scene.urls[2]) as scene.traffic:
             yield scene
 
-        assert site.queues() == [scene.names[-1]] and not leftovers(site)
+        # On 4.3 a dead node's exclusive queues stay listed until it returns.
+        locks = {each["name"] for each in site.api("GET", "queues/{vhost}") if each.get("state") == "down"}
+        assert all(name.endswith(".leveret-lock") for name in locks)
+        assert {*site.queues(), *leftovers(site)} - locks == {scene.names[-1]}
         assert site.api("GET", f"queues/{{vhost}}/{scene.names[-1]}")["type"] == "quorum"
         arrived = bodies_in(site, scene.names[-1])
         scene.lost, scene.duplicated = lost_and_duplicated(backlog + scene.traffic.confirmed, arrived)

@@ -12,6 +12,7 @@ from leveret.broker import Url
 from leveret.keys import matches
 from leveret.ops.definitions import stale_among
 from leveret.ops.inventory import Inventory, Policies, QueueInfo, delivery_limit, limit_of, setting_of
+from leveret.ops.locking import lock_names
 from leveret.ops.management import open_inventory
 from leveret.ops.migration.model import describe
 from leveret.ops.migration.scaffolding import LOCK, is_scaffolding, unfinished
@@ -71,6 +72,7 @@ class _Bus:
         self.queues = [each for each in queues if not (each.exclusive or each.auto_delete or is_scaffolding(each.name))]
         self.routes = routes
         self._names = {each.name for each in queues}
+        self._live = {each.name for each in queues if not each.is_down}
         self._exchanges = {each.name: each for each in exchanges}
         self._policies = policies
         self._version = version
@@ -92,7 +94,7 @@ class _Bus:
 
     def unfinished_migrations(self) -> Iterator[Finding]:
         for each in unfinished(self._names, self._exchanges.values()):
-            if each.old + LOCK not in self._names:  # else it is running
+            if self._live.isdisjoint(lock_names(each.old + LOCK)):  # else it is running
                 problem = "Its migration is half done, so messages may be waiting where nobody consumes them."
                 yield Finding("unfinished-migration", each.old, problem, f"Run `{each.command}`.")
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from leveret.broker import Url
-from leveret.errors import BrokerError, UsageError
+from leveret.errors import LeveretError, UsageError
 from leveret.ops.management import open_inventory
-from leveret.ops.migration.model import Migration, MigrationBlocked, Report
+from leveret.ops.migration.model import Migration, Report
 from leveret.ops.migration.scaffolding import is_scaffolding, unfinished
 from leveret.ops.migration.steps import OnProgress, migrate
 
@@ -59,7 +59,7 @@ async def migrate_all(
         async with turn:
             try:
                 return await migrate(migration, url, progress=progress, tls=tls)
-            except (BrokerError, MigrationBlocked) as error:
+            except LeveretError as error:
                 return Report(migration.old, migration.target, remaining=None, to_do=[str(error)])
 
     return list(await asyncio.gather(*map(one, migrations)))

@@ -17,9 +17,8 @@ from leveret.topology import MOVED_SUFFIX, Binding, Exchange
 NAME_BYTES = 215  # leaves room for the longest two suffixes
 
 LOCK, HOLDING, TEMPLATE, BY_NAME = ".leveret-lock", ".leveret-holding", ".leveret-template", ".leveret-by-name"
-HOLDER = "x-leveret-holder"
 _OLD, _NEW = "x-leveret-old", "x-leveret-new"
-_OURS = re.compile(r"\.leveret-(lock|holding|template|by-name|moved|(switch|onward|record)\.[0-9a-f]{8})\Z")
+_OURS = re.compile(r"\.leveret-(lock(\.\d)?|holding|template|by-name|moved|(switch|onward|record)\.[0-9a-f]{8})\Z")
 
 
 class Hop(NamedTuple):

@@ -1,28 +1,23 @@
 """A migration's hold on the broker: one connection, the management API if it answers, and the lock."""
 
-import secrets
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from leveret.broker import Url, open_broker
 from leveret.broker.interface import Broker, Channel, Connection, QueueState
-from leveret.errors import BrokerError, NotFound, TopologyMismatch
+from leveret.errors import NotFound
 from leveret.ops.connecting import connected
 from leveret.ops.inventory import Inventory, QueueInfo
+from leveret.ops.locking import HOLDER, Lock
 from leveret.ops.management import URL_VARIABLE, ManagementUnavailable, open_inventory
 from leveret.ops.migration.model import MigrationBlocked
 from leveret.ops.migration.probing import probe_queue
-from leveret.ops.migration.scaffolding import HOLDER, LOCK
+from leveret.ops.migration.scaffolding import LOCK
 from leveret.topology import Declaration, Queue
-from leveret.worker import worker_name
 
 POLL = 0.1
 CATCH_UP = 3  # seconds for every node to hear of a change, or to notice that a consumer has gone
-
-
-class Locked(MigrationBlocked):
-    """Another run is at work on the queue."""
 
 
 class Session:
@@ -95,41 +90,19 @@ class Session:
         return await probe_queue(queue, self.declare)
 
     async def is_locked(self, queue: str) -> bool:
-        try:
-            return await self.state(queue + LOCK) is not None
-        except BrokerError as error:
-            if not _is_anothers(error):
-                raise
-        return True
+        return await self._lock_of(queue).is_held()
 
     @asynccontextmanager
-    async def lock(self, queue: str, patience: float) -> AsyncIterator[None]:
-        """An exclusive queue, which the broker removes if this process dies. Raises `Locked`."""
-        holder = f"{worker_name()}:{secrets.token_hex(4)}"
-        lock = Queue(queue + LOCK, {"x-queue-type": "classic", HOLDER: holder}, exclusive=True)
-        deadline = self.clock.now() + patience
-        while not await self._take(lock):
-            if self.clock.now() >= deadline:
-                raise Locked(f"another run is at work on {queue!r}, and holds the queue {lock.name!r}: let it end")
-            await self.clock.sleep(2 * POLL)
-        keeper = await self.connection.channel()
-        try:
-            await keeper.consume(lock.name, 1, lambda _: None)  # or an `expires` policy would remove it
+    async def lock(
+        self, queue: str, patience: float, waiting: Callable[[], object] = lambda: None
+    ) -> AsyncIterator[None]:
+        """Raises `Locked`."""
+        async with self._lock_of(queue).holding(patience, waiting) as lock:
             await self._check_same_broker(lock)
             yield
-        finally:
-            keeper.close()
-            with suppress(BrokerError):
-                await self.remove(lock)
 
-    async def _take(self, lock: Queue) -> bool:
-        try:
-            await self.declare(lock)
-        except BrokerError as error:
-            if not (isinstance(error, TopologyMismatch) or _is_anothers(error)):
-                raise
-            return False
-        return True
+    def _lock_of(self, queue: str) -> Lock:
+        return Lock(queue + LOCK, self.connection, self.clock, self.inventory)
 
     async def _check_same_broker(self, lock: Queue) -> None:
         """Another broker's counts and bindings must never license a delete on this one."""
@@ -150,10 +123,6 @@ async def open_session(url: Url, tls: ssl.SSLContext | None) -> AsyncIterator[Se
         session = Session(broker, connection)
         await session.use(inventory)
         yield session
-
-
-def _is_anothers(error: BrokerError) -> bool:
-    return "cannot obtain exclusive access" in str(error)
 
 
 def _other_broker(queue: str) -> MigrationBlocked:

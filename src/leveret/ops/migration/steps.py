@@ -33,16 +33,14 @@ async def migrate(
 ) -> Report:
     """Plan afresh and carry the plan out, after waiting at most `wait` seconds for another run to end.
 
-    Raises `MigrationBlocked` or a `BrokerError` only before it has changed anything; later trouble gives a
-    report that is not `finished`. Cancelling it is as safe as killing it.
+    Raises `MigrationBlocked`, `Locked` or a `BrokerError` only before it has changed anything; later trouble gives
+    a report that is not `finished`. Cancelling it is as safe as killing it.
     """
     report = Report(migration.old, migration.target)
     async with open_session(url, tls) as session, AsyncExitStack() as locks:
         started = session.clock.now()
         for name in sorted({migration.old, migration.target}):  # in one order, so that two runs cannot deadlock
-            if await session.is_locked(name):
-                progress(Progress(migration.old, "wait"))
-            await locks.enter_async_context(session.lock(name, wait))
+            await locks.enter_async_context(session.lock(name, wait, lambda: progress(Progress(migration.old, "wait"))))
         progress(Progress(migration.old, "check"))
         plan = await make_plan(session, migration)
         if plan.blockers:

@@ -4,12 +4,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from leveret.broker.interface import Broker, Connection
+from leveret.ops.locking import Locked
 from leveret.ops.management import open_inventory
 from leveret.ops.migration import retiring, switching
 from leveret.ops.migration.model import MigrationBlocked
 from leveret.ops.migration.planning import unmovable
 from leveret.ops.migration.scaffolding import Hop, check_queue_name
-from leveret.ops.migration.session import POLL, Locked, Session
+from leveret.ops.migration.session import POLL, Session
 from leveret.topology import Binding, Lane, Route
 from leveret.worker.definition import Definition
 
