@@ -174,7 +174,7 @@ def _notes(made: Plan, migration: Migration) -> Iterator[str]:
     yield "Publishers that send through an exchange need not stop: each message goes to exactly one of the queues."
     if migration.keeps_name:
         yield (
-            f"Consumers must stay stopped until {made.old!r} is a quorum queue. "
+            "Consumers must stay stopped until the bindings have moved back, or they may get duplicates. "
             f"Meanwhile messages wait in {made.old + HOLDING!r}."
         )
         yield "Those who publish to the queue by name cannot be protected: stop them, as the name is briefly absent."
