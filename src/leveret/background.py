@@ -5,7 +5,7 @@ import concurrent.futures
 import contextvars
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -41,14 +41,18 @@ class BackgroundLoop:
                 thread.start()
             return asyncio.run_coroutine_threadsafe(coroutine, self._loops[process][0])
 
-    def stop(self) -> None:
-        """Cancel whatever still runs, and end the thread."""
+    def stop(self, last: Callable[[], Coroutine[Any, Any, object]] = lambda: asyncio.sleep(0)) -> None:
+        """Run `last`, cancel whatever is left, and end the thread. New work waits meanwhile, and starts another."""
         process = os.getpid()
         with self._locks.setdefault(process, threading.Lock()):
-            if running := self._loops.pop(process, None):
+            if running := self._loops.get(process):
                 loop, thread = running
-                loop.call_soon_threadsafe(loop.stop)
-                thread.join()
+                try:
+                    asyncio.run_coroutine_threadsafe(last(), loop).result()
+                finally:
+                    loop.call_soon_threadsafe(loop.stop)
+                    thread.join()
+                    del self._loops[process]
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:

@@ -2,8 +2,11 @@
 
 import codecs
 import io
+import math
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, Literal
@@ -64,11 +67,13 @@ def encode(payload: Any, content_type: str) -> bytes:
         body = payload.__pydantic_serializer__.to_json(payload, by_alias=True) if is_model else _encode_json(payload)
         if len(body) > 2 * limits.NESTING and _json_too_deep(body):
             raise RecursionError
+        if b"null" in body and _has_nan(payload.__pydantic_serializer__.to_python(payload) if is_model else payload):
+            raise ValueError("JSON has no NaN or infinity, and null would be another value; use None, or CBOR")
         return body
     except RecursionError:
         raise InvalidMessage(f"cannot encode the payload: it contains itself, or is {_TOO_DEEP}") from None
-    except (TypeError, ValueError, OverflowError, msgspec.EncodeError, cbor2.CBORError) as error:
-        raise InvalidMessage(f"cannot encode the {type(payload).__name__} payload: {error}") from error
+    except Exception as error:  # a payload's own properties and serializers may raise anything
+        raise InvalidMessage(f"cannot encode the {type(payload).__name__} payload: {text_of(error)}") from error
 
 
 class Decoder:
@@ -254,9 +259,26 @@ def _has_many_brackets(body: bytes) -> bool:
     return False
 
 
-def _depth(plain: object) -> int:
-    depth, level = 0, [plain]
-    while containers := [item for item in level if isinstance(item, dict | list | tuple)]:
-        depth += 1
+def _levels(plain: object) -> Iterator[list[object]]:
+    level = [plain]
+    while level:
+        yield level
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
+
+
+def _depth(plain: object) -> int:
+    return sum(any(isinstance(item, dict | list | tuple) for item in level) for level in _levels(plain))
+
+
+_pack = msgspec.msgpack.Encoder(enc_hook=lambda value: None).encode
+_PACKED_NAN = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+
+
+def _has_nan(payload: object) -> bool:
+    """MessagePack keeps such floats and is quick to search, so only a hit there needs a walk in Python."""
+    with suppress(OverflowError, TypeError):
+        if not _PACKED_NAN.search(_pack(payload)):
+            return False
+    plain = msgspec.to_builtins(payload, enc_hook=lambda value: None)
+    return any(isinstance(item, float) and not math.isfinite(item) for level in _levels(plain) for item in level)

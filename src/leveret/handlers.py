@@ -106,23 +106,27 @@ class Handler:
             if parameter.kind in _VARIADIC:
                 continue
             required, bare = parameter.default is parameter.empty, parameter.annotation is parameter.empty
-            if required or "Context" in str(parameter.annotation):
-                named = bare and parameter.name in ("ctx", "context")
-                if not self.takes_context and (named or annotation(parameter) in (Context, Context | None)):
-                    self.takes_context = True
-                    if position > 1 or parameter.kind not in _POSITIONAL:
-                        self.call = partial(_by_keyword, function, parameter.name)
-                elif required:
-                    raise UsageError(
-                        f"{self.name}: nothing can fill {parameter.name!r}. A handler takes the payload and "
-                        f"perhaps a Context, {example}; get anything else from ctx.state"
-                    )
+            try:
+                is_context = bare_type(annotation(parameter)) in (Context, Context | None)
+            except UsageError:  # imported only for the type checker
+                is_context = "Context" in str(parameter.annotation)
+            if not self.takes_context and (is_context or (bare and parameter.name in ("ctx", "context"))):
+                self.takes_context = True
+                if position > 1 or parameter.kind not in _POSITIONAL:
+                    self.call = partial(_by_keyword, function, parameter.name)
+            elif required:
+                raise UsageError(
+                    f"{self.name}: nothing can fill {parameter.name!r}. A handler takes the payload and "
+                    f"perhaps a Context, {example}; get anything else from ctx.state"
+                )
 
         self.payload_type, self.takes_errors = without_errors(annotation(parameters[0]))
         if batch:
             if typing.get_origin(self.payload_type) is not list:
                 raise UsageError(f"{self.name} takes a batch, so annotate {parameters[0].name!r} as list[Payload]")
             (self.payload_type,) = typing.get_args(self.payload_type)
+        if bare_type(self.payload_type) is bytes:
+            self.payload_type = bytes
         if self.takes_errors and kind != "result":
             raise UsageError(f"{self.name}: only a result handler can take a CommandError")
         try:
@@ -181,6 +185,13 @@ class Handlers:
 
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def bare_type(annotation: Any) -> Any:
+    """The type behind `Annotated[...]` or a `type` alias."""
+    if typing.get_origin(annotation) is typing.Annotated:
+        return bare_type(annotation.__origin__)
+    return bare_type(annotation.__value__) if type(annotation).__name__ == "TypeAliasType" else annotation
 
 
 def code_of(handler: Handler) -> object:

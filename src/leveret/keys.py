@@ -32,7 +32,7 @@ def key_of(payload_type: object) -> str | None:
         return None
     # Not inherited: a subclass is another kind of message.
     key: str = vars(payload_type).get(_PINNED, payload_type.__name__)
-    return key
+    return key.partition("[")[0] if _PINNED not in vars(payload_type) else key  # pydantic names a generic Box[Item]
 
 
 def check_name(what: str, name: object, most: int = limits.NAME_BYTES, *, empty: bool = False) -> None:

@@ -107,7 +107,6 @@ class BusLogHandler(logging.Handler):
         self._bytes = 0
         self._buffer_lock = threading.Lock()
         self._shed_told = 0
-        self._closed = False
         self._sent = Signal()
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -119,12 +118,13 @@ class BusLogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if not self._loop.is_running and not self._closed:
-                # Also in a forked child, whose parent sends what was buffered.
+            ending = not threading.main_thread().is_alive()
+            if not (self._loop.is_running or ending):
+                # Also in a forked child, whose parent sends what was buffered, and after `dictConfig` has closed it.
                 self._buffer, self._bytes, self._buffer_lock = deque(), 0, threading.Lock()
                 self._sent = Signal()
                 self._loop.submit(self._keep_sending())
-            if self._closed or len(self._buffer) >= BUFFER_RECORDS or self._bytes >= BUFFER_BYTES:
+            if not self._loop.is_running or len(self._buffer) >= BUFFER_RECORDS or self._bytes >= BUFFER_BYTES:
                 self.shed += 1
                 return
             message = self._message(record)
@@ -136,10 +136,7 @@ class BusLogHandler(logging.Handler):
 
     def close(self) -> None:
         """Give buffered records a second to leave, and disconnect."""
-        self._closed = True
-        if self._loop.is_running:
-            self._loop.submit(self._sent.until(lambda: not self._buffer, self._broker.clock, CLOSE_TIMEOUT)).result()
-            self._loop.stop()
+        self._loop.stop(lambda: self._sent.until(lambda: not self._buffer, self._broker.clock, CLOSE_TIMEOUT))
         super().close()
 
     def _message(self, record: logging.LogRecord) -> Message:

@@ -13,7 +13,7 @@ from leveret.broker import Url, open_broker
 from leveret.client import CONNECT_TIMEOUT
 from leveret.codec import Format
 from leveret.errors import UsageError, check_count
-from leveret.handlers import LONGEST_HOLD, Batch, Handler, Kind, is_async
+from leveret.handlers import LONGEST_HOLD, Batch, Handler, Kind, bare_type, is_async
 from leveret.policy import Policy
 from leveret.sending.settings import Settings
 from leveret.sending.tracing import Tracer
@@ -182,7 +182,7 @@ class Service:
             handler = Handler(
                 function, kind, merged, definition.settings.max_body_size, sys._getframe(1).f_locals, batch, rate_limit
             )
-            name = keys.key_of(handler.payload_type) if key is None else key
+            name = keys.key_of(bare_type(handler.payload_type)) if key is None else key
             if name is None:
                 raise UsageError(
                     f"{handler.name}: its payload type has no name to use, so write @service.{kind}('Name')"

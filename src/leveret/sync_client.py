@@ -56,7 +56,7 @@ class SyncClient:
         try:
             self._run(self._client.__aenter__())
         except BaseException:
-            self._loop.stop()
+            self.close()
             raise
         return self
 
@@ -64,9 +64,12 @@ class SyncClient:
         self.close()
 
     def close(self) -> None:
-        if self._loop.is_running:
-            self._loop.submit(self._client.close()).result()
-            self._loop.stop()
+        self._loop.stop(self._close)
+
+    async def _close(self) -> None:
+        await self._client.close()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:  # lets other threads hear of their errors
+            await asyncio.wait(others, timeout=1)
 
     def publish(
         self,

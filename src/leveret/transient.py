@@ -33,7 +33,7 @@ def is_transient(error: BaseException) -> bool:
     if type(error) is OSError:
         # asyncio folds the refusals of a name's several addresses into one error with no errno.
         return error.errno in _NO_ROUTE or str(error).startswith("Multiple exceptions:")
-    driver_error = error.__cause__ or error
+    driver_error = error if error.__cause__ is None else error.__cause__
     if _package(type(driver_error)) == "sqlite3":
         # SQLite calls a missing table an operational error too.
         return "is locked" in str(driver_error)

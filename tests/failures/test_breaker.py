@@ -149,16 +149,70 @@ async def test_a_handful_of_bad_messages_never_keeps_healthy_ones_waiting(url):
     assert runs[before:].index(0) <= 2
 
 
+async def test_a_handler_that_still_works_does_not_end_anothers_outage(memory_url):
+    down = True
+    service, outcomes, _ = picky(lambda number: down, policy=Policy(retry_delays=(0,), requeue_delays=(0,)))
+
+    @service.event("Audit")
+    async def audit(number: int): ...
+
+    async with service.running(memory_url), Client(memory_url) as bus:
+        for number in range(10):
+            await bus.publish(number, "Usage")
+            await bus.publish(number, "Audit")
+            await outcomes.reach("handled", number + 1)
+        while len(outcomes.of("requeued")) < 30:
+            before = len(outcomes.of("handled"))
+            await bus.publish(0, "Audit")
+            await outcomes.reach("handled", before + 1)
+    assert not outcomes.of("dead")
+
+
+async def test_an_outage_that_hangs_opens_it_too(memory_url):
+    service = Service("billing", policy=Policy(timeout=0.05))
+
+    @service.event("Usage")
+    async def charge(number: int):
+        await asyncio.Event().wait()
+
+    async with service.running(memory_url) as worker, Client(memory_url) as bus:
+        await bus.publish_many(range(5), "Usage")
+        await breaker_open(worker)
+
+
+class Timeline:
+    def __init__(self):
+        self.time, clock = 0, Clock()
+        clock.now = lambda: self.time
+        self.breaker = Breaker("billing", clock, lambda: None)
+
+    def fail(self, numbers):
+        for number in numbers:
+            self.breaker.failed("charge", Message("", "", b"\0\0", b"%d" % number), "away")
+
+
 def test_probes_slow_down_and_an_outage_ends_after_a_day():
-    clock, time = Clock(), 0
-    clock.now = lambda: time
-    breaker, delays = Breaker("billing", clock, lambda: None), []
-    for number in range(5):
-        assert not breaker.is_open
-        breaker.retries_used_up(Message("", "", b"\0\0", b"%d" % number), "away")
+    timeline, delays = Timeline(), []
+    breaker = timeline.breaker
+    timeline.fail([0, 1, 2, 3, 3])
+    assert not breaker.is_open
+    timeline.fail([4])
     for _ in range(6):
         delays.append(breaker.next_probe)
         breaker.probe_failed()
-    assert (delays, breaker.in_outage) == ([1, 2, 4, 8, 10, 10], True)
-    time = 24 * 3600
-    assert (breaker.is_open, breaker.in_outage) == (True, False)
+    assert delays == [1, 2, 4, 8, 10, 10]
+    for timeline.time in range(0, 24 * 3600, 3600):
+        timeline.fail([0])
+        assert breaker.outage_age("charge") == timeline.time
+    timeline.time = 24 * 3600
+    assert (breaker.is_open, breaker.outage_age("charge")) == (True, None)
+
+
+def test_with_nothing_left_to_probe_it_consumes_again_until_the_next_failure():
+    timeline = Timeline()
+    timeline.fail(range(5))
+    for timeline.time, is_open in ((5, True), (30, False)):
+        timeline.breaker.found_nothing_to_probe()
+        assert timeline.breaker.is_open == is_open
+    timeline.fail([9])
+    assert (timeline.breaker.is_open, timeline.breaker.outage_age("charge")) == (True, 30)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from leveret import Client, Service, SyncClient
+from leveret import Client, Context, Service, SyncClient
 from tests.support.bus import Outcomes, depth, put, raw_message
 from tests.support.process import Leveret, lines
 from tests.support.waiting import until, wait_until
@@ -114,3 +114,41 @@ async def test_suspects_that_another_worker_left_behind_run_with_nothing_else(ur
             published += len(await bus.publish_many(range(published, published + 20), "Usage"))
             await outcomes.reach("handled", published - 10)
     assert most_beside_suspect == [1, 1]
+
+
+async def test_a_suspect_stops_the_other_services_of_its_process_but_may_call_them(url):
+    billing, pricing, running, beside = Service("billing"), Service("pricing"), set(), []
+
+    @billing.event("Usage")
+    async def charge(number: int, ctx: Context):
+        await ctx.call("pricing.Quote")
+        beside.append(len(running))
+
+    @pricing.command("Quote")
+    async def quote(body: None): ...
+
+    @pricing.event("Tariff")
+    async def tariff(number: int):
+        running.add(number)
+        await asyncio.sleep(0.05)
+        running.remove(number)
+
+    async with billing.running(url):
+        origin = {"leveret-key": "Usage", "leveret-queue": "billing.events"}
+    await put(url, raw_message("billing.back", "suspects", b"1", headers=origin))
+    async with pricing.running(url) as other, Client(url) as bus:
+        await bus.publish_many(range(400), "Tariff")
+        async with billing.running(url):
+            await until(lambda: other.counts["handled"] == 401)
+    assert beside == [0]
+
+
+async def test_a_rolling_deploy_makes_no_suspects(url, caplog):
+    service, _, _, running = slow_service()
+    for restart in range(4):
+        async with service.running(url, grace=0), Client(url) as bus:
+            if not restart:
+                await bus.publish_many(range(6), "Usage")
+            await until(lambda: len(running) == 2)
+        running.clear()
+    assert "keep coming back" not in caplog.text

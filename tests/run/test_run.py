@@ -12,7 +12,7 @@ from tests.support.process import Leveret, lines, probe
 from tests.support.waiting import wait_until
 
 APP = """
-    import asyncio, logging, os, time
+    import asyncio, logging, multiprocessing, os, time
     from dataclasses import dataclass
     from leveret import Context, DeadLetter, Drop, Policy, Requeue, Service
 
@@ -45,6 +45,16 @@ APP = """
         note("started")
         while not os.path.exists("go"):
             time.sleep(0.01)
+
+    @billing.event("fork")
+    def forking(body: bytes):
+        child = multiprocessing.get_context("fork").Process(target=slow_plain, args=[body])
+        child.start()
+        while not os.path.exists("started"):
+            time.sleep(0.01)
+        child.terminate()
+        child.join()
+        logging.getLogger("app").info("the child ended with %d", child.exitcode)
 
     @billing.event("block")
     async def blocking(body: bytes):
@@ -193,3 +203,11 @@ def test_a_wrong_target_is_misuse(tmp_path, target, cure):
     with Leveret(tmp_path, "run", target, url="memory://", app=APP) as run:
         assert run.wait() == 2
     assert cure in run.output
+
+
+def test_a_process_that_a_handler_forks_obeys_its_own_signals(vhost, tmp_path):
+    with running(tmp_path, vhost.url) as run:
+        run.says("is consuming")
+        vhost.publish("events", "fork", b"")
+        run.says("the child ended with -15")
+        assert "stopping" not in run.output

@@ -93,3 +93,12 @@ async def test_it_does_not_feed_on_its_own_logs(vhost, proxy, caplog):
             proxy.heal()
             await outcomes.reach("handled")
     assert [json.loads(body)["short_message"] for *_, body in vhost.drain("logged")] == ["first"]
+
+
+async def test_it_goes_on_after_logging_is_configured_again(memory_url):
+    await collect(memory_url)
+    with logging_to(memory_url) as handler:
+        log.warning("before")
+        handler.close()  # as dictConfig does to every handler, without removing it
+        log.warning("after")
+        await take(memory_url, "logged", 2)

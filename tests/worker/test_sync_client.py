@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from leveret import Client, CommandError, Service, SyncClient, Unroutable, UsageError
+from leveret import Client, CommandError, PublishError, Service, SyncClient, Unroutable, UsageError
 from tests.support.ports import reserved_port
 from tests.support.process import probe
 from tests.support.waiting import wait_until
@@ -119,3 +119,14 @@ def test_under_gunicorn_with_preload(vhost, proxy, subscribed, tmp_path):
     children = {body for *_, body in rest}
     assert parent not in children
     assert proxy.accepted == 1 + len(children)
+
+
+def test_closing_under_other_threads_gives_them_confirms_or_typed_errors(vhost):
+    bus = SyncClient(vhost.url)
+    with ThreadPoolExecutor(8) as threads:
+        publishes = [threads.submit(bus.publish, {}, "Key") for _ in range(300)]
+        for publish in publishes[::50]:
+            publish.exception()
+            bus.close()
+    bus.close()
+    assert all(isinstance(publish.exception(), PublishError | None) for publish in publishes)

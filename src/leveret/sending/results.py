@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from leveret import envelope
@@ -20,6 +21,8 @@ log = logging.getLogger("leveret")
 
 # Classic, because a quorum queue for every short-lived caller would wear the broker out.
 RESULT_QUEUE_ARGUMENTS = {"x-queue-type": "classic", "x-expires": 60_000}
+# Asked about a queue whose node is down, RabbitMQ 3 refuses, but 4 does not answer.
+DEAD_QUEUE_AFTER = 3
 NOBODY = "leveret.nobody"  # the `reply_to` of a command whose result nobody wants
 
 _ANYTHING = Decoder(Any)
@@ -34,6 +37,7 @@ class ResultQueue:
         self._clock = broker.clock
         self._settings = settings
         self._queue = Queue(self.key, RESULT_QUEUE_ARGUMENTS)
+        self._abandoned: list[str] = []
         self._connection: Connection | None = None
         self.link = Link(broker, f"{settings.name} (results)", self._serve)
 
@@ -52,18 +56,29 @@ class ResultQueue:
         self._connection = connection
         channel = await connection.channel()
         try:
-            await channel.declare(self._queue)
-        except BrokerUnavailable:
+            async with asyncio.timeout(DEAD_QUEUE_AFTER if self.link.times_up else None):
+                await channel.declare(self._queue)
+        except (BrokerUnavailable, TimeoutError) as error:
             if not connection.closed.done():
+                self._abandoned.append(self._queue.name)
                 # Its node is down. The key stays, so results that are still to come reach a new queue.
                 self._queue = Queue(f"{self.key}.{new_id()[:8]}", RESULT_QUEUE_ARGUMENTS)
-            raise
+            raise BrokerUnavailable(str(error) or "the node that holds its queue does not answer") from None
         exchange = self._settings.names.commands
         if self._settings.declare:
             await channel.declare(Exchange(exchange))
         await channel.declare(Route(Binding(exchange, self.key), self._queue.name))
         await channel.consume(self._queue.name, 1000, self._receive)
         self.link.mark_up()
+        while self._abandoned:
+            # While a dead queue is bound, RabbitMQ 4 nacks every result, and workers send it again and again.
+            with suppress(BrokerError):
+                spare = await connection.channel()
+                await spare.remove(Route(Binding(exchange, self.key), self._abandoned[-1]))
+                spare.close()
+            if connection.closed.done():
+                break
+            self._abandoned.pop()
         await self._clock.wait(channel.closed)
         raise channel.closed.result()
 

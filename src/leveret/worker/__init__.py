@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any, NoReturn
 
 from leveret.broker.interface import Broker, Connection
-from leveret.clock import Signal
 from leveret.context import Scope
 from leveret.errors import BrokerError
 from leveret.handlers import code_of
@@ -21,6 +20,7 @@ from leveret.worker.intake import Intake
 from leveret.worker.invoker import Invoker
 from leveret.worker.isolation import Isolation
 from leveret.worker.mover import Mover
+from leveret.worker.neighbours import Neighbours
 from leveret.worker.nesting import NestedCalls
 from leveret.worker.pipeline import Pipeline
 from leveret.worker.replacing import Replacing
@@ -51,7 +51,8 @@ class Worker:
         self.failed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._name = name
         self._clock = clock
-        self._changed = changed = Signal()
+        self._neighbours = neighbours = Neighbours.here()
+        self._changed = changed = neighbours.changed
         self._sender = Sender(broker, definition.settings, layout.private_exchanges)
         result_keys = {key for key, handler in handlers if handler.kind == "result"}
         scope = Scope(
@@ -74,9 +75,10 @@ class Worker:
         self._isolation = Isolation(definition, scheduler, settler, self._mover, clock)
         self._replacing = Replacing(definition, broker, changed)
         self._intake = Intake(
-            definition, scheduler, gates, settler, breaker, self._isolation, self._replacing, clock, changed
+            definition, scheduler, gates, settler, breaker, self._isolation, self._replacing, clock, neighbours
         )
-        self._nested: NestedCalls = NestedCalls(definition, self._scheduler, self._intake.take, clock)
+        self._nested: NestedCalls = NestedCalls(definition, self._scheduler, self._intake.take, clock, neighbours)
+        neighbours.join(scheduler)
         self._watchdog = Watchdog({code_of(handler): handler.name for _, handler in handlers})
         self._link = Link(broker, f"{name} (consuming)", self._serve)
         for link in (self._link, self._sender.publisher.link):
@@ -101,7 +103,7 @@ class Worker:
         stats, publisher, labels = self._settler.stats, self._sender.publisher, (self._name,)
         stats.timed = True
         gauges = {
-            "consuming": self._link.is_up and not self._scheduler.holds - {"suspects"},
+            "consuming": self._link.is_up and not self._scheduler.holds & {"stop", "breaker"},
             "breaker_open": self._breaker.is_open,
             "in_flight": self._scheduler.busy,
             "unconfirmed": publisher.count,
@@ -139,14 +141,17 @@ class Worker:
                     self._name,
                     scheduler.busy,
                 )
-            await scheduler.abort(ABORT_TIMEOUT)
             deadline = self._clock.now() + FLUSH_TIMEOUT
-            await self._changed.until(lambda: self._intake.has_stopped, self._clock, FLUSH_TIMEOUT)
+            # What is handed back while we still consume would come straight back, and be counted again.
+            await self._changed.until(lambda: self._intake.has_stopped, self._clock, ABORT_TIMEOUT)
+            await scheduler.abort(ABORT_TIMEOUT)
+            await self._changed.until(lambda: self._intake.has_stopped, self._clock, deadline - self._clock.now())
             await self._settler.close(deadline - self._clock.now())
             await self._sender.publisher.flush(deadline - self._clock.now())
         finally:
             self._gates.take_unstarted(channel_lost=True)
             self._nested.close()
+            self._neighbours.leave(scheduler)
             self._threads.close()
             self._watchdog.close()
             await asyncio.gather(scheduler.abort(0), self._settler.close(0), self._link.close(), self._sender.close(0))

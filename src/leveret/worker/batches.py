@@ -28,7 +28,10 @@ class Batches:
         """Run a failed batch again in smaller ones, until each failure has a message of its own."""
         members = batch.members or []
         size = 1 if singly else (len(members) + 1) // 2
-        self._scheduler.resume(*(Job.batch(members[at : at + size]) for at in range(0, len(members), size)))
+        parts = [Job.batch(members[at : at + size]) for at in range(0, len(members), size)]
+        for part in parts:
+            part.used = True
+        self._scheduler.resume(*parts)
 
     def take_all(self) -> list[Job]:
         return [self._take(handler) for handler in list(self._filling)]

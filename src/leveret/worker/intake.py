@@ -5,12 +5,13 @@ from typing import NoReturn
 
 from leveret.broker.interface import Channel, Connection
 from leveret.broker.message import Delivery
-from leveret.clock import Clock, Signal
+from leveret.clock import Clock
 from leveret.worker.breaker import Breaker
 from leveret.worker.definition import Definition
 from leveret.worker.gates import Gates
 from leveret.worker.isolation import Isolation, is_suspect
 from leveret.worker.job import Work
+from leveret.worker.neighbours import Neighbours
 from leveret.worker.replacing import Replacing
 from leveret.worker.scheduler import Scheduler
 from leveret.worker.settler import Settler
@@ -33,7 +34,7 @@ class Intake:
         isolation: Isolation,
         replacing: Replacing,
         clock: Clock,
-        changed: Signal,
+        neighbours: Neighbours,
     ) -> None:
         self._definition = definition
         self._scheduler = scheduler
@@ -43,7 +44,8 @@ class Intake:
         self._isolation = isolation
         self._replacing = replacing
         self._clock = clock
-        self._changed = changed
+        self._neighbours = neighbours
+        self._changed = neighbours.changed
         self.has_stopped = True  # true too while there is no channel
         self._channel: Channel
         self._consumers: dict[str, str] = {}  # by queue
@@ -64,8 +66,8 @@ class Intake:
         if (await channel.inspect(self._definition.layout.suspects)).ready:
             self._scheduler.hold("suspects")
         else:
-            self._scheduler.release("suspects")
-            if not self._scheduler.holds:
+            self._end_isolation()
+            if self._scheduler.holds <= {"neighbour"}:
                 await self._consume()
 
     async def run(self) -> NoReturn:
@@ -84,6 +86,10 @@ class Intake:
                     self._settler.hand_back(delivery)
                 self._mark_stopped()
                 await self._clock.wait(channel.closed)
+            elif "neighbour" in holds:
+                await self._changed.until(
+                    lambda: "neighbour" not in holds or "stop" in holds or not channel.is_open, self._clock
+                )
             elif "suspects" in holds:
                 await self._isolate()
             elif "breaker" in holds:
@@ -99,6 +105,8 @@ class Intake:
 
     def _mark_stopped(self) -> None:
         self.has_stopped = True
+        if not self._scheduler.busy:  # else it may be a suspect that runs, and the worker's end does this
+            self._neighbours.carry_on(self._scheduler)
         self._changed.fire()
 
     def _receive(self, deliveries: list[Delivery]) -> None:
@@ -135,7 +143,7 @@ class Intake:
         def interrupted() -> bool:
             return "stop" in self._scheduler.holds or not self._channel.is_open
 
-        await self._changed.until(lambda: not self._scheduler.busy or interrupted(), self._clock)
+        await self._changed.until(lambda: interrupted() or self._neighbours.stand_still(self._scheduler), self._clock)
         return not interrupted()
 
     async def _isolate(self) -> None:
@@ -150,14 +158,17 @@ class Intake:
             finally:
                 self._gates.end_trial()
         elif not await self._isolation.try_next(self._channel) and not (self._suspects or self._gates.ordered_suspect):
-            self._scheduler.release("suspects")
+            self._end_isolation()
+
+    def _end_isolation(self) -> None:
+        self._scheduler.release("suspects")
+        self._neighbours.carry_on(self._scheduler)
 
     async def _probe(self) -> None:
         await self._pause()
         await self._consume(ordered_only=True)
         for delivery in self._gates.take_unstarted(channel_lost=False):
-            # Every worker's breaker opens in turn, and a second return would make a suspect of it.
-            (self._settler.send_to_back if delivery.redelivered else self._settler.hand_back)(delivery)
+            self._settler.hand_back(delivery)
 
         def over() -> bool:
             return self._scheduler.holds != {"breaker"} or not self._channel.is_open
@@ -166,6 +177,7 @@ class Intake:
             return
         probe = await self._choose_probe()
         if probe is None:
+            self._breaker.found_nothing_to_probe()
             await self._changed.until(over, self._clock.polling, EMPTY_QUEUE_POLL)
         else:
             before = self._breaker.postponed
@@ -203,6 +215,8 @@ class Intake:
         return probe
 
     async def take(self, queue: str) -> Delivery | None:
+        if self.has_stopped:
+            return None
         channel = self._channel
         layout = self._definition.layout
         if not layout.arguments(layout.lane(queue)).get("x-single-active-consumer"):

@@ -32,7 +32,11 @@ class Invoker:
             try:
                 waited_for = run(step, value)
             except StopIteration as finished:
-                return finished.value
+                if type(finished.value) is not types.CoroutineType:
+                    return finished.value
+                coroutine = finished.value  # an await was forgotten, and the work is still to be done
+                step, value = coroutine.send, None
+                continue
             try:
                 step, value = coroutine.send, (yield waited_for)
             except BaseException as error:
@@ -45,14 +49,16 @@ class Invoker:
 
     async def _in_thread(self, handler: Handler, payload: Any, context: Context) -> Any:
         arguments = (payload, context) if handler.takes_context else (payload,)
-        result = await self.threads.run(context, handler.call, *arguments)
-        # A plain decorator around an async function hands back work that is still to be done.
-        return await result if result is not None and inspect.isawaitable(result) else result
+        return await self.threads.run(context, handler.call, *arguments)
+
+    async def _to_its_end(self, handler: Handler, payload: Any, context: Context) -> Any:
+        result = await self._start(handler, payload, context)
+        return await result if inspect.iscoroutine(result) else result
 
     async def _through_middleware(self, handler: Handler, payload: Any, context: Context) -> Any:
         chain = self._chains.get(handler)
         if chain is None:
-            chain = partial(self._start, handler)
+            chain = partial(self._to_its_end, handler)
             for middleware in reversed(self._middleware):
                 chain = partial(_call_middleware, middleware, chain)
             self._chains[handler] = chain

@@ -15,6 +15,7 @@ class Job:
     order_value: Any = None  # set while it holds, or waits for, that value's turn
     failing_since: float | None = None
     resting = False
+    used = False  # an attempt has had the payload, and may have changed it
 
     def __init__(self, delivery: Delivery, key: str, counts: Counts, handler: Handler, payload: Any) -> None:
         self.delivery = delivery

@@ -68,12 +68,20 @@ class Pipeline:
         self._fail_worker = fail_worker
 
     async def run(self, work: Work, slot: Slot) -> None:
-        job = work if isinstance(work, Job) else self._read(work)
-        if job and (job.handler.is_gated or self._ordering):
-            job = self._pass_gates(job, slot, is_new=job is not work)
-        if job is None:
-            return
+        job = None
+        try:
+            job = work if isinstance(work, Job) else self._read(work)
+            if job and (job.handler.is_gated or self._ordering):
+                job = self._pass_gates(job, slot, is_new=job is not work)
+            if job:
+                await self._attempt(job, slot)
+        except Exception as error:  # nothing may leave a message unsettled, not even a fault of our own
+            for delivery in deliveries_of(job or work):
+                self._settler.fail(Failure(delivery, None, error, Decision("dead", "unexpected", _FRESH)))
+        if self._publisher.count and self._publisher.is_full:
+            await self._publisher.wait_for_room()
 
+    async def _attempt(self, job: Job, slot: Slot) -> None:
         handler = job.handler
         try:
             if handler.rate_limit and slot.out_of_turn:
@@ -87,6 +95,8 @@ class Pipeline:
                 else:
                     context = self._batch_context(job.members)
                 try:
+                    if job.used:
+                        _read_again(job)
                     result = await self._invoker.call(handler, job.payload, context)
                 except (KeyboardInterrupt, GeneratorExit):
                     raise
@@ -94,8 +104,8 @@ class Pipeline:
                     if await self._attempt_failed(job, context, slot, error):
                         continue
                     break
-                if self._breaker.failed:
-                    self._breaker.succeeded()
+                if self._breaker.streaks:
+                    self._breaker.succeeded(handler)
                 if context._outputs or handler.kind == "command" or job.members:
                     self._settler.finish(handler, context, result)
                 else:
@@ -112,8 +122,6 @@ class Pipeline:
                 self._stats.tallies[handler].took(self._clock.now() - slot.started)
             if self._ordering and job.order_value is not None and not job.resting:
                 self._ordering.finished(job)
-        if self._publisher.count and self._publisher.is_full:
-            await self._publisher.wait_for_room()
 
     def _read(self, delivery: Delivery) -> Job | None:
         if not delivery.channel.is_open:
@@ -164,8 +172,7 @@ class Pipeline:
         if isinstance(error, PastLimit):  # the message may be sound, so no policy may drop it
             decision = Decision("dead", "undecodable", counts)
         else:
-            policy = handler.policy if handler else self._definition.policy
-            decision = decide(error, policy, counts, reason=_REASONS.get(type(error)), outage=self._breaker.in_outage)
+            decision = self._decide(error, handler, counts, _REASONS.get(type(error)))
         self._settler.fail(Failure(delivery, handler, error, decision, raised=False))
 
     def _batch_context(self, members: list[Job]) -> Context:
@@ -179,24 +186,21 @@ class Pipeline:
         for each in {context, *context._messages()}:
             each._outputs = None
         _recount(job, lambda counts: replace(counts, attempts=counts.attempts + 1))
-        if slot.aborted or slot.expired:
+        job.used = True
+        if slot.aborted or slot.expired or context in self._invoker.threads.abandoned.values():
             self._cancelled(job, context, slot, error)
             return False
         if isinstance(error, CommandError) and handler.kind == "command":
-            self._breaker.succeeded()
+            self._breaker.succeeded(handler)
             self._settler.finish(handler, context, error)
             return False
 
-        decision = decide(error, handler.policy, job.counts, outage=self._breaker.in_outage)
+        decision = self._decide(error, handler, job.counts)
         if decision.action != "retry":
             if len(context._messages()) > 1:
-                self._split(job, singly=False)
-                return False
-            failure = Failure(job.delivery, handler, error, decision)
-            if decision.retries_used_up:
-                self._breaker.retries_used_up(job.delivery, failure.summary)
-                failure.decision = decide(error, handler.policy, job.counts, outage=self._breaker.in_outage)
-            self._give_outcome(job, slot, failure)
+                self._gates.batches.split(job, singly=False)
+            else:
+                self._give_outcome(job, slot, error, decision)
             return False
 
         for delivery in deliveries_of(job):
@@ -209,25 +213,25 @@ class Pipeline:
         except asyncio.CancelledError:
             self._cancelled(job, context, slot, error)
             return False
-        _read_again(job)
         return True
 
     def _cancelled(self, job: Job, context: Context, slot: Slot, last: BaseException) -> None:
         handler, abandoned = job.handler, self._invoker.threads.abandoned
-        if slot.aborted or not slot.expired:
+        still_runs = context in abandoned.values()
+        if slot.aborted or not (slot.expired or still_runs):
             for delivery in deliveries_of(job):
                 self._settler.hand_back(delivery)
             return
-        error = HandlerTimeout(f"{handler.name} did not finish in {handler.policy.timeout:g} s")
+        limit = f"in {handler.policy.timeout:g} s" if slot.expired else "before its middleware gave up on it"
+        error = HandlerTimeout(f"{handler.name} did not finish {limit}")
         error.__cause__ = last  # its traceback shows where the handler was
-        if context in abandoned.values():  # it still runs, so it must not run again
+        if still_runs:  # so it must not run again
             for each in job.members or [job]:
                 self._settler.fail(Failure(each.delivery, handler, error, Decision("dead", "timeout", each.counts)))
         elif len(context._messages()) > 1:
-            self._split(job, singly=True)  # halving would spend the timeout at every level
+            self._gates.batches.split(job, singly=True)  # halving would spend the timeout at every level
         else:
-            decision = decide(error, handler.policy, job.counts, reason="timeout", outage=self._breaker.in_outage)
-            self._give_outcome(job, slot, Failure(job.delivery, handler, error, decision))
+            self._give_outcome(job, slot, error, self._decide(error, handler, job.counts, "timeout"))
         if len(abandoned) >= self._definition.concurrency:
             self._fail_worker(
                 WorkerFailed(
@@ -236,22 +240,26 @@ class Pipeline:
                 )
             )
 
-    def _split(self, batch: Job, singly: bool) -> None:
-        _read_again(batch)
-        self._gates.batches.split(batch, singly)
+    def _decide(
+        self, error: BaseException, handler: Handler | None, counts: Counts, reason: Reason | None = None
+    ) -> Decision:
+        policy, outage = handler.policy if handler else self._definition.policy, self._breaker.outage_age(handler)
+        decision = decide(error, policy, counts, reason=reason, outage=outage is not None)
+        if outage is not None and decision.action == "requeue":
+            return replace(decision, delay=max(decision.delay, round(self._breaker.requeue_delay(handler))))
+        return decision
 
-    def _give_outcome(self, job: Job, slot: Slot, failure: Failure) -> None:
+    def _give_outcome(self, job: Job, slot: Slot, error: BaseException, decision: Decision) -> None:
+        failure, timed_out = Failure(job.delivery, job.handler, error, decision), decision.reason == "timeout"
+        if decision.retries_used_up or timed_out:  # this very message may show that it is an outage
+            self._breaker.failed(job.handler, job.delivery, failure.summary)
+            failure.decision = self._decide(error, job.handler, job.counts, "timeout" if timed_out else None)
         if failure.decision.action == "requeue":
             self._breaker.postponed += 1
             if self._ordering and job.order_value is not None and job.delivery.channel.is_open:
-                failure.decision = self._ordering.wait_in_place(
-                    job, failure.decision, slot.started, self._breaker.in_outage
-                )
-        if job.resting:
-            _read_again(job)
-            self._settler.report(failure)
-        else:
-            self._settler.fail(failure)
+                outage = self._breaker.outage_age(job.handler) is not None
+                failure.decision = self._ordering.wait_in_place(job, failure.decision, slot.started, outage)
+        (self._settler.report if job.resting else self._settler.fail)(failure)
 
 
 def _recount(job: Job, change: Callable[[Counts], Counts]) -> None:
@@ -260,7 +268,6 @@ def _recount(job: Job, change: Callable[[Counts], Counts]) -> None:
 
 
 def _read_again(job: Job) -> None:
-    """The failed attempt may have changed its payload."""
     if job.members:
         for each in job.members:
             _read_again(each)

@@ -78,24 +78,19 @@ class Settler:
 
     def finish(self, handler: Handler, context: Context, result: Any) -> None:
         """Send a handler's outputs, then a command's result, and ack when all are confirmed."""
-        items, outputs = context._messages(), context._outputs or []
+        items = context._messages()
+        finishing = _Finishing(self, handler, items, context)
         if items[0] is not context:
-            outputs = [*(output for item in items for output in item._outputs or ()), *outputs]
+            finishing.then = [_Finishing(self, handler, [item], item) for item in items]
         for item in items:
-            item._outputs = None
             self.pending[item._delivery] = None
-        context._outputs = None
-        finishing = _Finishing(self, handler, items, len(outputs))
         if handler.kind == "command":
             try:
                 finishing.answer = answer_to(context, result)
             except InvalidMessage as error:
                 finishing.all_done(error)
                 return
-        if not outputs:
-            finishing.output_done(None)
-        for message, routed in outputs:
-            self._sender.send(Publication(message, routed, finishing.output_done))
+        finishing.start()
 
     def fail(self, failure: Failure) -> None:
         self._in_background(failure.delivery, self._fail(failure))
@@ -104,8 +99,13 @@ class Settler:
         """Return a message through no fault of its own."""
         if delivery.queue == self._layout.suspects:  # a release would count as a crash
             self._in_background(delivery, self.to_suspects(delivery, self.crashes(delivery)))
-        elif delivery.queue not in self._definition.ordered_queues():
-            delivery.channel.release(delivery)  # ordered events go back all together, when the channel closes
+        elif delivery.queue in self._definition.ordered_queues():
+            pass  # these go back all together, when the channel closes
+        elif delivery.redelivered and self._definition.concurrency > 1 and not self._sender.publisher.trouble():
+            # Deploys and outages reach each worker in turn, and a second return would make a suspect of it.
+            self.send_to_back(delivery)
+        else:
+            delivery.channel.release(delivery)
 
     def send_to_back(self, delivery: Delivery) -> None:
         """Move a message to the back of its queue, unrun and with its delivery count reset."""
@@ -273,15 +273,23 @@ class Settler:
 class _Finishing:
     """Handled messages whose outputs are on their way. Closures would cost the collector a dozen objects each."""
 
-    __slots__ = ("answer", "handler", "items", "missing", "refusal", "settler")
+    __slots__ = ("answer", "handler", "items", "missing", "outputs", "refusal", "settler", "then")
 
-    def __init__(self, settler: Settler, handler: Handler, items: list[Context], outputs: int) -> None:
+    def __init__(self, settler: Settler, handler: Handler, items: list[Context], sender: Context) -> None:
         self.settler = settler
         self.handler = handler
         self.items = items
-        self.missing = outputs
+        self.outputs, sender._outputs = sender._outputs or (), None
+        self.missing = len(self.outputs)
         self.answer: Message | None = None
         self.refusal: BaseException | None = None
+        self.then: list[_Finishing] | None = None  # after a batch's own outputs, each message answers for its own
+
+    def start(self) -> None:
+        if not self.outputs:
+            self.output_done(None)
+        for message, routed in self.outputs:
+            self.settler._sender.send(Publication(message, routed, self.output_done))
 
     def output_done(self, error: BaseException | None) -> None:
         self.missing -= 1
@@ -295,6 +303,10 @@ class _Finishing:
             self.all_done(self.refusal)
 
     def all_done(self, error: BaseException | None) -> None:
+        if self.then and error is None:
+            for each in self.then:
+                each.start()
+            return
         settler = self.settler
         for item in self.items:
             delivery = item._delivery

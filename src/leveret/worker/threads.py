@@ -42,7 +42,7 @@ class Threads:
             if done.cancelled():
                 self.abandoned[done] = owner
             raise
-        if error:
+        if error is not None:
             raise error
         return value
 

@@ -42,7 +42,7 @@ class Process:
         self._options = options
         self._line = line
         self._workers: dict[str, Worker | None] = {}
-        self._stopping = False
+        self._stopping = self._stopped = False
         self._signalled = False
         self._interrupt: Callable[[], object] = lambda: os._exit(0)  # nothing is running yet
 
@@ -50,6 +50,7 @@ class Process:
         # Not the loop's own signal handlers: a second signal must work while the loop is blocked.
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, self._on_signal)
+        os.register_at_fork(after_in_child=self._disown)
         if self._line:
             self._line.set_inheritable(False)
             threading.Thread(target=self._listen, args=(self._line,), name="leveret supervisor", daemon=True).start()
@@ -87,6 +88,7 @@ class Process:
         for task in tasks:
             if not task.cancelled():
                 task.result()
+        self._stopped = True
         log.info("stopped")
 
     async def _work(self, service: Service) -> None:
@@ -117,6 +119,12 @@ class Process:
             self.tell(health=health, samples=self._samples())
             await asyncio.sleep(REPORT_EVERY if health else REPORT_EVERY / 4)
 
+    def _disown(self) -> None:
+        """A process that a handler forks is no worker."""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+
     def _on_signal(self, number: int, frame: object) -> None:
         if self._signalled:
             os._exit(128 + number)
@@ -138,5 +146,7 @@ class Process:
             self._interrupt()
 
     def _give_up(self) -> None:
+        if self._stopped:  # only a thread that a cancelled handler left behind still runs
+            os._exit(0)
         complain("the stop took too long: a handler blocks the event loop, or the lifespan does not end")
         os._exit(1)
