@@ -310,3 +310,22 @@ async def test_a_stop_finishes_what_it_can_and_hands_back_the_rest(url, grace, f
     await has_depth(url, "billing.events", 20 - finished)
     assert (len(started), worker.counts.total(), await depth(url, "out")) == (2, finished, finished)
     assert await depth(url, "billing.dead") == 0
+
+
+async def test_a_stop_in_mid_stream_repeats_nothing(vhost):
+    service, seen = Service("billing", concurrency=200), []
+
+    @service.event()
+    async def charge(usage: Usage):
+        await asyncio.sleep(usage.hours * 7 % 10 / 1000)
+        seen.append(usage.hours)
+
+    async with service.running(vhost.url):
+        pass
+    async with Client(vhost.url) as bus:
+        await bus.publish_many(Usage(hours) for hours in range(8000))
+    while len(set(seen)) < 8000:
+        before = len(seen)
+        async with service.running(vhost.url):
+            await until(lambda: len(seen) > before)  # noqa: B023
+    assert len(seen) == 8000

@@ -1,5 +1,6 @@
 """The `leveret` command. Each subcommand is a thin front on the Python API."""
 
+import io
 import logging
 import os
 import sys
@@ -51,6 +52,8 @@ def _root(
 
 def main() -> None:
     logging.getLogger("pika").setLevel(logging.CRITICAL)  # Leveret reports the same faults, with their cures
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # text from the bus may not fit the locale
     asked = _MODULES.get(sys.argv[1]) if len(sys.argv) > 1 else None
     for module in [asked] if asked else dict.fromkeys(_MODULES.values()):
         import_module(f"leveret.cli.{module}").register(app)

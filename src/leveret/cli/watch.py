@@ -1,6 +1,5 @@
 """`leveret tail` and `leveret logs`."""
 
-import io
 import json
 import logging
 import re
@@ -141,8 +140,6 @@ def _watch(watcher: Watcher, what: str, show: Callable[[Seen], str], count: int 
 
     complaints = _Complaints(logging.CRITICAL)  # a failure to start is told once, as an error
     logging.getLogger("leveret").addHandler(complaints)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     with suppress(KeyboardInterrupt):
         run_async(watch())
 

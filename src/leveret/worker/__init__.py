@@ -148,6 +148,10 @@ class Worker:
             await self._changed.until(lambda: self._intake.has_stopped, self._clock, deadline - self._clock.now())
             await self._settler.close(deadline - self._clock.now())
             await self._sender.publisher.flush(deadline - self._clock.now())
+            if self._link.is_up:
+                landing = asyncio.create_task(self._intake.let_acks_land())
+                await self._clock.wait(landing, timeout=max(deadline - self._clock.now(), 0))
+                landing.cancel()
         finally:
             self._gates.take_unstarted(channel_lost=True)
             self._nested.close()

@@ -1,11 +1,13 @@
 """Takes messages from the broker on one channel, in the way that the worker's state calls for."""
 
+from contextlib import suppress
 from itertools import cycle
 from typing import NoReturn
 
 from leveret.broker.interface import Channel, Connection
 from leveret.broker.message import Delivery
 from leveret.clock import Clock
+from leveret.errors import BrokerError
 from leveret.worker.breaker import Breaker
 from leveret.worker.definition import Definition
 from leveret.worker.gates import Gates
@@ -19,6 +21,7 @@ from leveret.worker.settler import Settler
 SUSPECTS_POLL = 2  # finds suspects that a dead worker left behind
 EMPTY_QUEUE_POLL = 1
 PROBE_CANDIDATES = 16
+LANDING_ROUNDS = 3
 
 
 class Intake:
@@ -102,6 +105,17 @@ class Intake:
                 if not interrupted and (await channel.inspect(self._definition.layout.suspects)).ready:
                     self._scheduler.hold("suspects")
         raise channel.closed.result()
+
+    async def let_acks_land(self) -> None:
+        """A channel holds acks back while its quorum queue is behind, and forgets them if it closes.
+
+        Nothing harmless can be asked of that queue, but a get from an empty one waits for the same disk.
+        """
+        channel, suspects = self._channel, self._definition.layout.suspects
+        with suppress(BrokerError):
+            for _ in range(LANDING_ROUNDS):
+                if not (await channel.inspect(suspects)).ready and (stray := await channel.get(suspects)):
+                    await self._settler.to_suspects(stray, self._settler.crashes(stray))
 
     def _mark_stopped(self) -> None:
         self.has_stopped = True
