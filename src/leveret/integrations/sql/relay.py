@@ -87,7 +87,7 @@ class Relay:
                 delays = delays or backoff(0.2, 10)
                 pause = next(delays)
             else:
-                if pause != self._poll or self._sender.publisher.link.is_up:
+                if self._sender.publisher.link.is_up:  # until then, the login may be refused again
                     delays = None
             await self._stop.until(lambda: self._stopping, self._clock, pause)
 
