@@ -69,7 +69,7 @@ class _Bus:
         policies: Policies,
         version: tuple[int, ...],
     ) -> None:
-        self.queues = [each for each in queues if not (each.exclusive or each.auto_delete or is_scaffolding(each.name))]
+        self.queues = [each for each in queues if not (each.is_temporary or is_scaffolding(each.name))]
         self.routes = routes
         self._names = {each.name for each in queues}
         self._live = {each.name for each in queues if not each.is_down}

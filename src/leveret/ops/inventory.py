@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from leveret.broker.memory.bus import Bus, StoredQueue
+from leveret.sending.results import RESULT_QUEUE_ARGUMENTS
 from leveret.topology import Exchange, Route
 
 DEFAULT_DELIVERY_LIMIT = 20
@@ -31,6 +32,12 @@ class QueueInfo:
     published: int | None = None  # a running total
     in_rate: float | None = None
     ack_rate: float | None = None
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether it ends with its client, as the queue does on which a caller gets results."""
+        is_for_results = ".results." in self.name and self.arguments == RESULT_QUEUE_ARGUMENTS
+        return self.exclusive or self.auto_delete or is_for_results
 
 
 @dataclass(frozen=True)

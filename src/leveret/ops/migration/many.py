@@ -32,9 +32,7 @@ async def expand(migration: Migration, url: Url = None, *, tls: ssl.SSLContext |
                 raise UsageError(f"with a pattern, NEW must hold {PLACEHOLDER}, as in '{PLACEHOLDER}.quorum'")
             if migration.bindings:
                 raise UsageError("--binding describes one queue, and cannot go with a pattern")
-            classic = {
-                each.name for each in queues if each.type == "classic" and not (each.exclusive or each.auto_delete)
-            }
+            classic = {each.name for each in queues if each.type == "classic" and not each.is_temporary}
             names = [
                 name
                 for name in sorted(classic | begun)
