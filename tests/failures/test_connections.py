@@ -1,10 +1,13 @@
 import asyncio
 import gc
 import logging
+import ssl
 import threading
 import time
+from datetime import datetime
 
 import pytest
+import trustme
 
 from leveret import AccessRefused, BrokerUnavailable, Client, Context, Policy, Service, TopologyMismatch
 from leveret.topology import Queue
@@ -139,6 +142,25 @@ async def test_each_wrong_setting_fails_at_once_with_its_own_message(vhost, capl
         with pytest.raises(AccessRefused, match=cause):
             await Client(url).publish({}, "Usage")
     assert "s3cret" not in caplog.text
+
+
+async def test_an_expired_certificate_is_refused_before_any_credentials_are_sent():
+    authority, server_side, client_side = (
+        trustme.CA(),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        ssl.create_default_context(),
+    )
+    long_ago = {"not_before": datetime(2001, 1, 1), "not_after": datetime(2002, 1, 1)}
+    authority.issue_cert("127.0.0.1", **long_ago).configure_cert(server_side)
+    authority.configure_trust(client_side)
+    reached = []
+    async with await asyncio.start_server(
+        lambda *ends: reached.append(ends), "127.0.0.1", 0, ssl=server_side
+    ) as server:
+        with pytest.raises(AccessRefused, match="expired"):
+            async with Client(f"amqps://127.0.0.1:{server.sockets[0].getsockname()[1]}", tls=client_side):
+                pass
+    assert not reached
 
 
 async def test_a_password_full_of_punctuation(vhost):

@@ -98,7 +98,10 @@ class Management(Inventory):
         self._in_vhost = _segment(vhost)
         self._vhost_seen = False
         # A proxy named in the environment would be handed the password.
-        self._http = httpx.AsyncClient(trust_env=False, timeout=TIMEOUT, verify=tls or ssl.create_default_context())
+        if tls is None:  # loading the system's certificates is slow, and plain HTTP needs none
+            is_tls = any(each.url.startswith("https:") for each in endpoints)
+            tls = ssl.create_default_context() if is_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._http = httpx.AsyncClient(trust_env=False, timeout=TIMEOUT, verify=tls)
 
     async def close(self) -> None:
         await self._http.aclose()
