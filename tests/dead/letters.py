@@ -1,7 +1,9 @@
 """Dead letters for tests, encoded by pika."""
 
+from leveret.broker import open_broker
+from leveret.ops.dead.visit import Visit
 from leveret.topology import Binding, ExchangeNames, Layout
-from tests.support.bus import open_channel, put, raw_message
+from tests.support.bus import has_depth, open_channel, put, raw_message
 from tests.support.waiting import until
 
 LAYOUT = Layout("billing", ExchangeNames())
@@ -39,6 +41,21 @@ def letter(number, error_type="KeyError", key="order.paid", body=None, **propert
 
 async def fill(url, count, start=0):
     await put(url, *(letter(n, "KeyError" if n % 3 else "ValueError") for n in range(start, start + count)))
+
+
+async def reject(url, queue, dead_queue):
+    async with open_channel(url) as channel:
+        channel.reject(await until(lambda: channel.get(queue)))
+        await has_depth(url, dead_queue, 1)
+
+
+async def look_often(url, queue, times):
+    """Each look takes and returns every message as a command does, without connecting and checking anew."""
+    seen = []
+    async with Visit.open(open_broker(url), 30) as visit:
+        for _ in range(times):
+            await visit.scan(queue, seen.append, None)
+    return len(seen)
 
 
 def ids(messages):

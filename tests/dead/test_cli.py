@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from rich.cells import cell_len
+from rich.console import Console
 
 from leveret import cli
+from leveret.cli.dead import display
 from tests.dead.letters import DEAD, EVENTS, LAYOUT, declare, declare_billing, fill, letter
 from tests.support.bus import depth, put, raw_message, take
 from tests.support.process import Leveret
@@ -22,6 +25,7 @@ def leveret(memory_url, monkeypatch, capsys, tmp_path):
 
     def run(line, typed=""):
         Path("typed").write_text(typed)
+        monkeypatch.setattr(cli.app, "registered_groups", [])  # each run registers its commands again
         monkeypatch.setattr(sys, "argv", ["leveret", *shlex.split(line)])
         with open("typed") as stdin, pytest.raises(SystemExit) as ended:
             monkeypatch.setattr(sys, "stdin", stdin)
@@ -68,6 +72,10 @@ def test_the_runbook(leveret):
         ("discard billing --key '' --yes", "", 0, "Nothing to discard"),
         ("discard billing --since yesterday --yes", "", 2, "--since takes"),
         ("replay billing --all --rate 0 --yes", "", 2, "rate"),
+        ("discard billing --id m1 --id typo --dry-run", "", 0, "only 1 dead letter found"),
+        ("restore billing --action typo --yes", "", 1, "no discard or edit"),
+        ("restore billing --id typo --yes", "", 1, "no discard or edit"),
+        ("export billing --json", "", 0, '"format":1'),
         ("list", "", 2, "service"),
         ("list biling", "", 1, "biling.dead"),
         ("export billing -o typed", "", 2, "exists"),
@@ -85,12 +93,12 @@ def test_an_edit_in_the_editor(leveret, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.delenv("VISUAL", raising=False)
 
-    def edit(old, new):
+    def edit(old, new, option="--yes"):
         script = (
             f"import sys,pathlib; p=pathlib.Path(sys.argv[1]); p.write_text(p.read_text().replace({old!r},{new!r}))"
         )
         monkeypatch.setenv("EDITOR", shlex.join([sys.executable, "-c", script]))
-        return leveret("dead edit billing --id m1 --yes")
+        return leveret(f"dead edit billing --id m1 {option}")
 
     assert "not changed" in edit("x", "y")[2]
     assert '+  "n": 7' in edit("1", "7")[1]
@@ -98,7 +106,17 @@ def test_an_edit_in_the_editor(leveret, monkeypatch, tmp_path):
     assert not list(tmp_path.glob("leveret-*"))
     asyncio.run(put(leveret.url, letter(1)))
     assert "your edit is kept" in edit("}", "")[2]
-    assert len(list(tmp_path.glob("leveret-*"))) == 1
+    assert "your edit is kept" in edit("1", "8", "--dry-run")[2]
+    assert len(list(tmp_path.glob("leveret-*"))) == 2
+
+
+def test_tables_fit_a_terminal_of_80_columns(leveret, monkeypatch):
+    monkeypatch.setattr(display, "out", Console(force_terminal=True, color_system=None, width=80))
+    asyncio.run(put(leveret.url, letter(9, message_id="f" * 32, headers={"leveret-error": "語\t" * 90})))
+    leveret("dead discard billing --id m1 --yes --note " + "why" * 40)
+    output = leveret("dead list billing")[1] + leveret("dead history billing --id m1")[1]
+    assert max(cell_len(line.expandtabs()) for line in output.splitlines()) <= 80
+    assert all(part in output for part in ("f" * 32, "KeyError: order 2", "whywhy"))
 
 
 def test_text_from_the_bus_cannot_act_on_the_terminal(leveret):

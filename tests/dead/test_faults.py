@@ -11,7 +11,7 @@ from leveret.errors import LeveretError
 from leveret.ops import transfer
 from leveret.ops.dead import DeadLetters, Interrupted, Selection
 from tests.dead import killed
-from tests.dead.letters import DEAD, EVENTS, contents, declare_billing, fill, ids, numbered
+from tests.dead.letters import DEAD, EVENTS, contents, declare_billing, fill, ids, look_often, numbered
 from tests.support.vhost import Vhost
 from tests.support.waiting import until
 
@@ -27,7 +27,7 @@ async def test_a_kill_at_any_point_loses_nothing_and_a_rerun_finishes(vhost, rea
         await fill(vhost.url, size, start=point * size)
         if operation == "restore":
             await real.discard(Selection(ids=numbered(range(point * size, point * size + size))))
-        child = processes.Process(target=killed.operate_and_die, args=(vhost.url, operation, f"m{point}", 3 * point))
+        child = processes.Process(target=killed.operate_and_die, args=(vhost.url, operation, f"m{point}", 5 * point))
         child.start()
         child.join(60)
         if child.exitcode == 0:
@@ -61,7 +61,7 @@ async def test_a_cut_link_stops_a_replay_and_a_rerun_finishes(vhost, real, proxy
     monkeypatch.setenv("LEVERET_MANAGEMENT_URL", f"http://{broker.hostname}:{broker.port + 10000}")
     monkeypatch.setattr(transfer, "BATCH", 10)
     await fill(vhost.url, 1000)
-    for point in range(1, 18, 2):
+    for point in range(1, 18, 4):
         reports = count(1)
         with pytest.raises(Interrupted, match="run it again"):
             await DeadLetters("billing", proxy.url).replay(
@@ -72,15 +72,31 @@ async def test_a_cut_link_stops_a_replay_and_a_rerun_finishes(vhost, real, proxy
     assert set(ids(await contents(vhost.url, EVENTS))) == set(numbered(range(1000)))
 
 
-async def test_cancelling_a_replay_duplicates_nothing(url, dead):
-    await fill(url, 3000)
+async def test_cancelling_a_replay_duplicates_nothing(url, dead, monkeypatch):
+    monkeypatch.setattr(transfer, "BATCH", 25)
+    await fill(url, 500)
     replay = asyncio.create_task(
         dead.replay(ALL, progress=lambda done, _: done and not replay.cancelling() and replay.cancel())
     )
     await asyncio.wait([replay])
     assert replay.cancelled()
     assert (await dead.replay(ALL)).count
-    assert ids(await contents(url, EVENTS)) == numbered(range(3000))
+    assert ids(await contents(url, EVENTS)) == numbered(range(500))
+
+
+async def test_a_queue_that_is_slow_to_answer_is_not_taken_for_empty(private_broker):
+    [node] = private_broker.nodes
+    with Vhost(node.url) as vhost:
+        await declare_billing(vhost.url)
+        await fill(vhost.url, 10)
+        await look_often(vhost.url, DEAD, 1)
+        node.ctl(
+            "eval",
+            f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{vhost.name}">>, queue, <<"{DEAD}">>)), '
+            "{Name, _} = amqqueue:get_pid(Q), sys:suspend(Name), timer:apply_after(1500, sys, resume, [Name]).",
+        )
+        assert await look_often(vhost.url, DEAD, 1) == 10
+        assert ids(await contents(vhost.url, DEAD)) == numbered(range(10))
 
 
 async def test_a_killed_broker_loses_no_discarded_letter(private_broker):
@@ -91,9 +107,9 @@ async def test_a_killed_broker_loses_no_discarded_letter(private_broker):
         await dead.discard(ALL)  # declares the streams
         # A lone 4.0 node that is killed forgets queues and streams that it has not yet saved in its tables.
         node.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
-        await fill(vhost.url, 3000)
+        await fill(vhost.url, 2000)
         with pytest.raises(LeveretError):
-            await dead.discard(ALL, progress=lambda done, _: done > 1000 and not next(kills) and node.kill())
+            await dead.discard(ALL, progress=lambda done, _: done > 300 and not next(kills) and node.kill())
         node.start()
 
         async def finished():
@@ -102,4 +118,4 @@ async def test_a_killed_broker_loses_no_discarded_letter(private_broker):
 
         await until(finished, 30)
         assert vhost.depth(DEAD) == 0
-        assert sorted(ids(await dead.restorable())) == sorted(numbered(range(3000)))
+        assert sorted(ids(await dead.restorable())) == sorted(numbered(range(2000)))

@@ -102,6 +102,8 @@ def test_cbor_and_compressed_bodies_are_edited_as_json():
     assert cbor2.loads(with_body(in_cbor, b'{"n": 2}', None).body) == {"n": 2}
     assert with_body(zipped, b'{"n": 2}', None).text(properties.CONTENT_ENCODING) is None
     assert body_text(Letter(letter(1, body=b'{"price":1.10}'))) == '{\n  "price": 1.10\n}'
+    exact = letter(1, body=gzip.compress(b"[12345678901234567.10]"), content_encoding="gzip")
+    assert body_text(Letter(exact)) == "[\n  12345678901234567.10\n]"
     assert body_text(Letter(letter(1, body=cbor2.dumps({1: b"x"}), content_type="application/cbor"))) is None
 
 

@@ -7,7 +7,7 @@ from leveret.errors import NotFound
 from leveret.ops import transfer
 from leveret.ops.dead import DeadLetters, NoSuchLetter, QueueBusy, Selection, UnsafeQueue
 from leveret.topology import NO_DELIVERY_LIMIT, Queue, quorum_arguments
-from tests.dead.letters import DEAD, contents, declare, fill, ids, letter, numbered
+from tests.dead.letters import DEAD, contents, declare, fill, ids, letter, look_often, numbered
 from tests.support.bus import depth, open_channel, put, raw_message
 from tests.support.waiting import until
 
@@ -34,8 +34,8 @@ async def test_groups_pages_and_selections(url, dead):
 async def test_a_hundred_looks_leave_every_message_in_order(url, dead, monkeypatch):
     monkeypatch.setattr(transfer, "CHUNK", 40)
     await fill(url, 100)
-    for _ in range(100):
-        assert (await dead.page(size=1)).total == 100
+    assert (await dead.page(size=1)).total == 100
+    assert await look_often(url, DEAD, 99) == 99 * 100
     assert ids(await contents(url, DEAD)) == numbered(range(100))
 
 
@@ -127,8 +127,8 @@ async def test_default_and_negative_limits_follow_the_version(vhost):
     vhost.api(
         "PUT", "policies/{vhost}/cure", {"pattern": "^plain$", "definition": {"delivery-limit": NO_DELIVERY_LIMIT}}
     )
-    for _ in range(23):
-        assert (await DeadLetters(None, vhost.url, queue="plain").page()).total == 1
+    assert await look_often(vhost.url, "plain", 22) == 22
+    assert (await DeadLetters(None, vhost.url, queue="plain").page()).total == 1
 
 
 async def test_an_auto_delete_queue_is_refused(vhost):

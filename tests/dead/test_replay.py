@@ -6,9 +6,8 @@ from leveret import Client, Context, DeadLetter, Policy, Requeue, Service
 from leveret.ops.dead import DeadLetters, Interrupted, Selection, moves
 from leveret.ops.delayed import Delayed
 from leveret.topology import Binding, Exchange, Queue, Route
-from tests.dead.letters import DEAD, EVENTS, LAYOUT, contents, declare, fill, ids, letter, numbered
-from tests.support.bus import Outcomes, depth, has_depth, open_channel, put, raw_message, take
-from tests.support.waiting import until
+from tests.dead.letters import DEAD, EVENTS, LAYOUT, contents, declare, fill, ids, letter, numbered, reject
+from tests.support.bus import Outcomes, depth, open_channel, put, raw_message, take
 
 ALL = Selection()
 
@@ -78,22 +77,19 @@ async def test_a_trial_and_a_rate(url, dead):
 
 async def test_a_command_loses_its_deadline_and_keeps_the_rest(url, dead):
     headers = {"leveret-queue": "billing.commands", "leveret-deadline": 5, "leveret-requeues": 5, "mine": [1, b"\xff"]}
+    headers["traceparent"] = f"00-{'a' * 32}-{'b' * 16}-01"
     await put(url, original := letter(1, key="billing.Quote", headers=headers, reply_to="r", correlation_id="c"))
-    await dead.replay(ALL)
+    moved = await dead.replay(ALL)
     [copy] = await take(url, "billing.commands")
     assert (copy.id, copy.body, copy.entries[b"mine"]) == ("m1", original.body, original.entries[b"mine"])
+    assert copy.headers["traceparent"] == headers["traceparent"]
     assert {name: value for name, value in copy.headers.items() if name.startswith("leveret-")} == {
         "leveret-key": "billing.Quote",
         "leveret-queue": "billing.commands",
         "leveret-exchange": "events",
         "leveret-replays": 1,
+        "leveret-replayed-by": moved.action,
     }
-
-
-async def reject(url, queue, dead_queue):
-    async with open_channel(url) as channel:
-        channel.reject(await until(lambda: channel.get(queue)))
-        await has_depth(url, dead_queue, 1)
 
 
 async def test_one_that_the_broker_dead_lettered(url, dead):
@@ -214,7 +210,7 @@ async def test_delayed_messages_are_listed_and_released_once(url):
 
 
 async def test_a_message_still_comes_back_after_it_was_listed(url, dead):
-    await declare(url, *LAYOUT.delay_declarations(2.5))
-    await put(url, raw_message(*LAYOUT.delay_route(2.5, "events"), message_id="m1"))
+    await declare(url, *LAYOUT.delay_declarations(1.5))
+    await put(url, raw_message(*LAYOUT.delay_route(1.5, "events"), message_id="m1"))
     await Delayed("billing", url).waiting()
     assert ids(await take(url, EVENTS)) == ["m1"]

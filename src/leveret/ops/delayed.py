@@ -109,7 +109,7 @@ class Delayed:
                 raise NotFound(
                     f"there is no service {self._layout.service!r} at {self._broker.address}: check its name"
                 )
-            await visit.lock(f"{self._layout.service}.delay")
+            await visit.lock(f"{self._layout.service}.delay", None, is_quorum=True)
             states = {queue: await visit.state(queue) for queue in reversed(self._layout.delay_queues())}
 
             async def levels() -> AsyncIterator[tuple[Channel, str, int]]:

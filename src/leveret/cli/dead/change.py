@@ -76,7 +76,7 @@ def replay(
     check_rate(rate)
     with progress_bar("Reading") as progress:
         plan = run_async(dead.plan(selection, limit=limit, to=to, progress=progress))
-    _check_found(plan, ids, groups)
+    _check_found(plan, ids, groups, limit)
     targets = [f"  {count:,} to {name or 'no known queue: name one with --to'}" for name, count in plan.queues.items()]
     lines = [f"Replay {counted(plan.count)} from {dead.queue}:", *plan_lines(plan), *targets]
     if dialogue.agrees("Replay", plan.count, lines):
@@ -108,7 +108,7 @@ def discard(
     o.require_choice(selection, everything)
     with progress_bar("Reading") as progress:
         plan = run_async(dead.plan(selection, limit=limit, progress=progress))
-    _check_found(plan, ids, groups)
+    _check_found(plan, ids, groups, limit)
     if dialogue.agrees("Discard", plan.count, [f"Discard {counted(plan.count)} from {dead.queue}:", *plan_lines(plan)]):
         with progress_bar("Discarding") as progress:
             moved = run_async(dead.discard(selection, limit=plan.count, note=note, progress=progress))
@@ -138,7 +138,7 @@ def edit(
     dead, dialogue = DeadLetters(service, url, queue=queue, assume_no_limit=assume), Dialogue(yes, dry_run, as_json)
     with progress_bar("Reading") as progress:
         letter = run_async(dead.get(id, progress=progress))
-    with _opened(file) if file else _in_editor(letter, may_be_same=bool(content_type)) as source:
+    with _opened(file) if file else _in_editor(letter, may_be_same=bool(content_type), keep=dry_run) as source:
         body = source.read(limits.BODY_BYTES + 1)
         lines = [
             f"Replace the dead letter {letter.ref} with a corrected copy:",
@@ -172,6 +172,10 @@ def restore(
     o.require_choice(selection, everything or action is not None, "--action, --id, --group, --key, --since")
     with progress_bar("Reading") as progress:
         letters = run_async(dead.restorable(selection, action=action, progress=progress))
+    if not letters and (action or ids):
+        named = run_async(dead.history(action=action, id=ids[0] if ids and len(ids) == 1 else None))
+        if not any(each.kind in ("discard", "edit") for each in named):
+            raise LeveretError("no discard or edit has that action or id: see `leveret dead history`")
     _put_back(dead, letters, dialogue, "Restore", "Restored", note)
 
 
@@ -201,9 +205,14 @@ def _put_back(dead: DeadLetters, letters: Spool, dialogue: Dialogue, verb: str, 
         dialogue.done(past, moved)
 
 
-def _check_found(plan: Plan, ids: list[str] | None, groups: list[str] | None) -> None:
+def _check_found(plan: Plan, ids: list[str] | None, groups: list[str] | None, limit: int | None) -> None:
     if not plan.count and (ids or groups):
         raise LeveretError("no dead letter has that id or group: see `leveret dead list`, or `history` if it has gone")
+    # No error, since a command that was killed must be able to finish.
+    if plan.count != limit and plan.count < len(set(ids or ())):
+        complain(f"some of those ids match nothing: only {counted(plan.count)} found")
+    if plan.count != limit and (unmatched := set(groups or ()) - {each.group for each in plan.groups}):
+        complain(f"nothing matches in the group {', '.join(sorted(unmatched))}")
 
 
 @contextmanager
@@ -220,8 +229,8 @@ def _opened(path: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _in_editor(letter: Letter, *, may_be_same: bool) -> Iterator[IO[bytes]]:
-    """The edited file. It is kept if anything then goes wrong, so that no typing is lost."""
+def _in_editor(letter: Letter, *, may_be_same: bool, keep: bool) -> Iterator[IO[bytes]]:
+    """The edited file. It is kept after a dry run, or if anything goes wrong, so that no typing is lost."""
     text = body_text(letter)
     if text is None:
         raise UsageError("this body is not text: take it from `export`, correct it, and pass it with --file")
@@ -241,7 +250,11 @@ def _in_editor(letter: Letter, *, may_be_same: bool) -> Iterator[IO[bytes]]:
     try:
         with _opened(name) as source:
             yield source
-    except (LeveretError, typer.Exit):
-        complain(f"your edit is kept in {name}: pass it with --file to try again")
+    except BaseException:
+        keep = True
         raise
-    Path(name).unlink()
+    finally:
+        if keep:
+            complain(f"your edit is kept in {name}: pass it with --file")
+        else:
+            Path(name).unlink()

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import chain, islice
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from leveret.cli.terminal import out, safe
 from leveret.ops.dead import Group, Letter, Plan, body_text, named_properties
 
+LAST_COLUMN = 30  # cells, at the least
+INDENT = "    "
 SHOWN_GROUPS = 10
 SHOWN_BODY = 100_000  # characters
 
@@ -25,23 +27,42 @@ def counted(count: int, noun: str = "dead letter") -> str:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> int:
-    """Print rows as they come, and count them. Only the last column is cut, so an id can always be copied."""
-    cells = ([safe("-" if cell is None else cell) for cell in row] for row in rows)
+    """Print rows as they come, and count them.
+
+    Only the last column is cut, so an id can always be copied. In a narrow terminal a row takes several lines.
+    """
+    cells = ([safe("-" if cell is None else cell).replace("\t", " ") for cell in row] for row in rows)
     first = list(islice(cells, 200))
     if not first:
         return 0
-    widths = [min(max(map(cell_len, column)), 40) for column in zip(titles, *first, strict=True)][:-1]
-    for count, (*row, last) in enumerate(chain([titles], first, cells)):
-        start = "".join(
-            cell + " " * max(width - cell_len(cell), 0) + "  " for cell, width in zip(row, widths, strict=True)
-        )
-        room = max(out.width - cell_len(start), 40) if out.is_terminal else len(last)
-        line = start + (last if len(last) <= room else last[: room - 3] + "...")
+    widths = [min(max(map(cell_len, column)), 40) for column in zip(titles, *first, strict=True)]
+    breaks = _breaks([*widths[:-1], min(widths[-1], LAST_COLUMN)], out.width) if out.is_terminal else set()
+    for count, row in enumerate(chain([titles], first, cells)):
+        lines = [""]
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            lines += [INDENT] * (column in breaks)
+            if column == len(row) - 1 and out.is_terminal:
+                room = max(out.width - cell_len(lines[-1]), LAST_COLUMN)
+                lines[-1] += cell if cell_len(cell) <= room else set_cell_size(cell, room - 3) + "..."
+            else:
+                lines[-1] += cell + " " * max(width - cell_len(cell), 0) + "  "
+        text = "\n".join(line.rstrip(" ") for line in lines)
         if count:
-            sys.stdout.write(line + "\n")
+            sys.stdout.write(text + "\n")
         else:
-            out.print(Text(line, style="bold"), soft_wrap=True)
+            out.print(Text(text, style="bold"), soft_wrap=True)
     return count
+
+
+def _breaks(widths: Sequence[int], room: int) -> set[int]:
+    """The columns that start a new line."""
+    breaks, used = set(), 0
+    for column, width in enumerate(widths):
+        if column and used + width > room:
+            breaks.add(column)
+            used = len(INDENT)
+        used += width + 2
+    return breaks
 
 
 def cause(group: Group) -> str:

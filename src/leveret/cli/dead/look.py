@@ -102,6 +102,7 @@ def export(
     search: o.Search = None,
     _: o.All = False,
     limit: o.Limit = None,
+    _json: Annotated[bool, typer.Option("--json", help="An export is always JSON.")] = False,
     assume: o.Assume = False,
     url: UrlOption = None,
 ) -> None:

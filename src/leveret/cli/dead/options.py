@@ -26,7 +26,7 @@ Since = Annotated[str | None, typer.Option("--since", help="An age such as 90m o
 Search = Annotated[str | None, typer.Option("--search", help="Text in the id, key, error or body.")]
 All = Annotated[bool, typer.Option("--all", help="Every message.")]
 Limit = Annotated[int | None, typer.Option("--limit", min=1, help="At most this many.")]
-To = Annotated[str | None, typer.Option("--to", help="The queue to send to, where a message does not name its own.")]
+To = Annotated[str | None, typer.Option("--to", help="Send all to this queue, whichever they failed in.")]
 Note = Annotated[str | None, typer.Option("--note", help="Why, for the history.")]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

@@ -17,16 +17,16 @@ from leveret.ops.dead.letter import Letter
 DIFF_LINES = 2000
 
 _ANY = codec.Decoder(Any)
+_AS_WRITTEN = codec.Decoder(msgspec.Raw)
 
 
 def body_text(letter: Letter) -> str | None:
     """The body, decompressed, with JSON and CBOR as indented JSON. None if text cannot stand for it."""
     message = letter.message
     with suppress(LeveretError, ValueError, TypeError):
-        payload = envelope.read_payload(message, _ANY)
-        with suppress(ValueError):  # keeps numbers exactly as they were written
-            if not _is_cbor(message.text(properties.CONTENT_TYPE)):
-                return msgspec.json.format(message.body.decode("utf-8-sig"))
+        payload = envelope.read_payload(message, _AS_WRITTEN)
+        if isinstance(payload, msgspec.Raw):  # JSON, whose numbers a float would round
+            return msgspec.json.format(bytes(payload).decode())
         text = json.dumps(payload, indent=2, ensure_ascii=False, allow_nan=False)
         return text if json.loads(text) == payload else None
     with suppress(UnicodeError):

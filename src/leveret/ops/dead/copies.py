@@ -18,9 +18,10 @@ _FORGOTTEN: dict[bytes, Any] = dict.fromkeys(
         *(envelope.ATTEMPTS, envelope.REQUEUES, envelope.UNEXPECTED, envelope.WAITED, envelope.CRASHES, envelope.DUE),
         *(envelope.REASON, envelope.DEAD_ID, envelope.TIME, envelope.ERROR_TYPE, envelope.ERROR, envelope.RAISED_AT),
         *(envelope.TRACEBACK, envelope.HANDLER, envelope.WORKER, envelope.DEADLINE, envelope.NESTED),
-        *(letters.REF, letters.KEPT_DEATHS, letters.SPRING_ERROR, letters.SPRING_TRACE, *letters.SPRING_ORIGIN),
+        *(letters.REF, letters.KEPT_DEATHS),
     )
 )
+_SPRINGS: dict[bytes, Any] = dict.fromkeys((letters.SPRING_ERROR, letters.SPRING_TRACE, *letters.SPRING_ORIGIN))
 
 
 class WayBack:
@@ -49,15 +50,17 @@ class WayBack:
                 await visit.declare(Route(Binding(name), queue))
                 self._exchanges[queue] = name
 
-    def replay(self, letter: Letter, room: int) -> Message:
-        return self._copy(letter, letter.message, room, {letters.REPLAYS: letter.replays + 1})
+    def replay(self, letter: Letter, room: int, action: str) -> Message:
+        marks = {letters.REPLAYS: letter.replays + 1, letters.REPLAYED_BY: action}
+        return self._copy(letter, letter.message, room, marks)
 
     def correction(self, letter: Letter, corrected: Message, room: int) -> Message:
         fields = corrected.fields.copy()
         fields[properties.MESSAGE_ID] = corrected_id(letter, corrected).encode()
         renamed = Message(corrected.exchange, corrected.key, properties.join(fields), corrected.body)
         link = _exact(letter.id or letter.ref)
-        return self._copy(letter, renamed, room, {letters.EDITED_FROM: link, letters.REPLAYS: None})
+        marks = {letters.EDITED_FROM: link, letters.REPLAYS: None, letters.REPLAYED_BY: None}
+        return self._copy(letter, renamed, room, marks)
 
     def _copy(self, letter: Letter, message: Message, room: int, details: dict[bytes, Any]) -> Message:
         origin, queue = letter.origin, self.queue(letter)
@@ -70,7 +73,7 @@ class WayBack:
         else:
             raise InvalidMessage("the message does not say which queue it failed in: name one with --to")
         headers = origin._replace(queue=queue).headers()
-        required = _FORGOTTEN | {envelope.KEY: headers.pop(envelope.KEY)}
+        required = _FORGOTTEN | ({} if self._layout else _SPRINGS) | {envelope.KEY: headers.pop(envelope.KEY)}
         return cleaned_copy(
             message, exchange, key, trusted=letter.trusted, room=room, required=required, details=headers | details
         )

@@ -13,7 +13,7 @@ from leveret import limits
 from leveret.broker import properties
 from leveret.broker.message import Message
 from leveret.errors import InvalidMessage
-from leveret.ops.dead.letter import Letter
+from leveret.ops.dead.letter import Letter, digest
 
 FORMAT = 1
 LINE_BYTES = 200 * 1024 * 1024  # holds a body of 128 MiB, the most that RabbitMQ 3 takes by default
@@ -96,6 +96,15 @@ def read_export(file: IO[bytes]) -> Iterator[Letter]:
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise _bad_line(number, str(error)) from None
         yield letter
+
+
+def read_once(file: IO[bytes]) -> Iterator[Letter]:
+    """Like `read_export`, without the repeats that joining overlapping exports makes."""
+    seen: set[str] = set()
+    for letter in read_export(file):
+        if (mark := digest(letter.ref.encode(), letter.body)) not in seen:
+            seen.add(mark)
+            yield letter
 
 
 def _bad_line(number: int, why: str) -> InvalidMessage:

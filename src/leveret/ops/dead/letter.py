@@ -14,6 +14,7 @@ from leveret.broker.message import Message
 from leveret.envelope import Origin, number_header, text_header
 
 REPLAYS, EDITED_FROM = b"leveret-replays", b"leveret-edited-from"
+REPLAYED_BY = b"leveret-replayed-by"
 REF, KEPT_DEATHS = b"leveret-ref", b"leveret-x-death"  # on a letter that was restored or imported
 DEATHS = b"x-death"
 SPRING_ERROR, SPRING_TRACE = b"x-exception-message", b"x-exception-stacktrace"
@@ -30,6 +31,7 @@ _CHANGED_BY_LOOKING = (b"x-delivery-count", b"x-acquired-count")
 _IS_REF = re.compile("[0-9a-f]{16}")
 _JAVA_CLASS = re.compile(r"[\w$.]+")
 _JAVA_FRAME = re.compile(r"^[ \t]+at (\S.*?)\r?$", re.MULTILINE)
+_CROWDED = 130_000  # bytes of properties, in a frame of 131,072
 _YEAR_9999 = 253_370_764_800
 
 
@@ -122,8 +124,10 @@ class Letter:
             found = Origin(_text(death["queue"]), _text(death.get("exchange")), key)
             if not found.exchange and _service_of(found.queue):  # as a worker reads one that was sent by name
                 found = found._replace(key=message.text(properties.TYPE) or key)
-        spring = (text_header(message, name) for name in SPRING_ORIGIN)
-        found = Origin(*(known if told is None else told for told, known in zip(spring, found, strict=True)))
+        if not _service_of(found.queue):  # a worker goes by the key that it was given, whatever the headers say
+            spring = (text_header(message, name) for name in SPRING_ORIGIN)
+            told = Origin(*(known if told is None else told for told, known in zip(spring, found, strict=True)))
+            found = told._replace(queue=found.queue or told.queue)
         return envelope.read_origin(message, found) if self.trusted else found
 
     @property
@@ -143,7 +147,11 @@ class Letter:
     def error(self) -> str | None:
         told = ": ".join(filter(None, (self.cause.error_type, self.error_text)))
         by_broker = self._death or KEPT_DEATHS in self.message.entries
-        return told or (f"the broker dead-lettered it ({self.cause.reason})" if by_broker else None)
+        if told or by_broker:
+            return told or f"the broker dead-lettered it ({self.cause.reason})"
+        if envelope.KEY in self.message.entries and len(self.message.raw) > _CROWDED:
+            return "its headers left no room for the cause: see the worker's log"
+        return None
 
     @property
     def traceback(self) -> str | None:

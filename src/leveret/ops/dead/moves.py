@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from leveret.broker.message import Delivery, Message
+from leveret.envelope import text_header
 from leveret.errors import InvalidMessage, LeveretError
 from leveret.ops import transfer
 from leveret.ops.dead import copies
-from leveret.ops.dead.history import History
-from leveret.ops.dead.letter import Letter, Twins
+from leveret.ops.dead.history import Action, Entry, History
+from leveret.ops.dead.letter import REPLAYED_BY, Letter, Twins
 from leveret.ops.dead.selection import Selection
 from leveret.ops.dead.spool import Spool
 from leveret.ops.dead.visit import Progress, Visit, check_complete
@@ -51,18 +52,21 @@ async def take_out(
     """Replace the chosen letters among those that are there now. Each is recorded before it is acked."""
     lap_size = math.ceil(rate * LAP_SECONDS) if rate else math.inf
     at_start: int | None = None
+    failed_again = 0
 
     async def lap() -> bool:
-        nonlocal at_start
+        nonlocal at_start, failed_again
         tally, matches, before = transfer.Tally(), selection.matcher(Twins()), moved.count
         most = min(lap_size, math.inf if limit is None else limit - before)
-        chosen = 0
+        chosen, failed_before, failed_again = 0, failed_again, 0
         twin_numbers: dict[int, int] = {}
 
         def choose(delivery: Delivery) -> Message | None:
-            nonlocal chosen
-            # Those that arrived after the start are behind the others, and may be replays that failed again.
-            if chosen < most and tally.read <= total - before and matches(letter := Letter(delivery)):
+            nonlocal chosen, failed_again
+            # Those that arrived after the start are behind the others, unless they have a priority.
+            if text_header(delivery, REPLAYED_BY) == moved.action:
+                failed_again += 1
+            elif chosen < most and tally.read - failed_again <= total - before and matches(letter := Letter(delivery)):
                 made = copy(letter)
                 chosen += 1
                 if letter.twin > 1:
@@ -89,20 +93,53 @@ async def take_out(
             finally:
                 moved.count, moved.refusals = before + tally.moved, tally.refusals
             check_complete(queue, tally.read, count)
-        return chosen == lap_size and tally.moved > 0
+        overtaken = failed_again > failed_before and tally.read - failed_again < total - before
+        return (chosen == lap_size and tally.moved > 0) or (overtaken and chosen < most)
 
     while await lap():
         pass
 
 
+class Returned:
+    """Which letters are back already, or have been. A letter's label is the action that removed it, if any."""
+
+    def __init__(self) -> None:
+        self._refs: set[str] = set()
+        self._undone: set[str] = set()
+        self._last_removal: dict[str, str] = {}
+
+    def present(self, letter: Letter) -> None:
+        self._refs.add(letter.ref)
+
+    def recorded(self, owner: Action, entry: Entry) -> None:
+        if owner.kind in ("discard", "edit"):
+            self._last_removal[entry.ref] = owner.action
+        elif owner.kind in ("restore", "import"):
+            self._undone.add(f"{entry.undoes or self._last_removal.get(entry.ref)} {entry.ref}")
+
+    def has(self, letter: Letter, label: str = "") -> bool:
+        if not label:
+            return letter.ref in self._refs
+        # After a kill, a letter can be both kept and still in the queue.
+        return f"{label} {letter.ref}" in self._undone or (letter.is_unique and letter.fingerprint in self._refs)
+
+
 async def put_back(
-    visit: Visit, queue: str, letters: Spool, history: History, moved: Moved, progress: Progress | None
+    visit: Visit,
+    queue: str,
+    letters: Spool,
+    returned: Returned,
+    history: History,
+    moved: Moved,
+    progress: Progress | None,
 ) -> None:
     """Send letters to the dead-letter queue. A letter's label is the action that this undoes."""
     done = 0
     for batch in _batches(letters.labelled()):
         sent, messages = [], []
         for letter, label in batch:
+            if returned.has(letter, label):
+                continue
             try:
                 messages.append(copies.put_back(letter, queue, visit.room))
                 sent.append((letter, {"undoes": label} if label else {}))

@@ -17,7 +17,7 @@ from leveret.ops.dead import bodies, copies, export, moves, safety
 from leveret.ops.dead.copies import WayBack
 from leveret.ops.dead.history import ORIGINAL_DAYS, Action, Entry, History, Kind, streams
 from leveret.ops.dead.letter import Letter, Summary, Twins
-from leveret.ops.dead.moves import Interrupted, Moved
+from leveret.ops.dead.moves import Interrupted, Moved, Returned
 from leveret.ops.dead.selection import Group, Grouping, Selection
 from leveret.ops.dead.spool import Spool
 from leveret.ops.dead.visit import Progress, Visit
@@ -151,7 +151,7 @@ class DeadLetters:
             async with self._recorded(visit, "replay", str(selection), note) as (history, action, moved):
                 await moves.take_out(
                     *(visit, self.queue, selection),
-                    lambda letter: way.replay(letter, visit.room),
+                    lambda letter: way.replay(letter, visit.room, action),
                     lambda letters: history.add(action, ((each, {}) for each in letters)),
                     moved,
                     limit=limit,
@@ -211,49 +211,37 @@ class DeadLetters:
 
     async def importable(self, file: IO[bytes], *, progress: Progress | None = None) -> Spool:
         """The letters of an export that are not in the queue, for `put_back`. A bad line raises `InvalidMessage`."""
-        present: set[str] = set()
         async with self._visit() as visit:
-            await self._scan(visit, ALL, lambda each: present.add(each.ref), progress)
-        return await asyncio.to_thread(Spool, (each for each in export.read_export(file) if each.ref not in present))
+            returned = await self._returned(visit, "import", progress)
+        return await asyncio.to_thread(Spool, (each for each in export.read_once(file) if not returned.has(each)))
 
     async def restorable(
         self, selection: Selection = ALL, *, action: str | None = None, progress: Progress | None = None
     ) -> Spool:
         """Discarded and edited originals that have not been restored, perhaps of one `action`, for `put_back`."""
-        restored: set[str] = set()
-        last_removal: dict[str, str] = {}
-        present: set[str] = set()  # after a kill, a letter can be both kept and still in the queue
-        matches = selection.matcher(None)
+        matches, spool = selection.matcher(None), Spool()
 
         def look(letter: Letter, removed_by: str) -> None:
-            is_back = f"{removed_by} {letter.ref}" in restored or (letter.is_unique and letter.fingerprint in present)
-            if action in (None, removed_by) and not is_back and matches(letter):
-                present.add(letter.fingerprint)
+            if action in (None, removed_by) and not returned.has(letter, removed_by) and matches(letter):
+                returned.present(Letter(letter.message))
                 spool.add(letter, removed_by)
 
-        def note_restored(owner: Action, entry: Entry) -> None:
-            if owner.kind in ("discard", "edit"):
-                last_removal[entry.ref] = owner.action
-            elif owner.kind in ("restore", "import"):
-                restored.add(f"{entry.undoes or last_removal.get(entry.ref)} {entry.ref}")
-
-        spool = Spool()
         async with self._visit() as visit:
-            await self._scan(visit, ALL, lambda each: present.add(each.fingerprint), progress, refs=False)
-            history = History(visit, self.queue)
-            await history.actions(note_restored)
-            await history.originals(look)
+            returned = await self._returned(visit, "restore", progress)
+            await History(visit, self.queue).originals(look)
         return spool
 
     async def put_back(self, letters: Spool, *, note: str | None = None, progress: Progress | None = None) -> Moved:
-        """Add what `restorable` or `importable` found to the dead-letter queue."""
+        """Add what `restorable` or `importable` found to the dead-letter queue, unless it has come back since."""
         first = next(letters.labelled(), None)
         if first is None:
             return Moved()
         kind: Kind = "restore" if first[1] else "import"
         what = "originals" if kind == "restore" else "an export"
-        async with self._visit() as visit, self._recorded(visit, kind, what, note) as (history, _, moved):
-            await moves.put_back(visit, self.queue, letters, history, moved, progress)
+        async with self._visit() as visit:
+            returned = await self._returned(visit, kind, None)
+            async with self._recorded(visit, kind, what, note) as (history, _, moved):
+                await moves.put_back(visit, self.queue, letters, returned, history, moved, progress)
         return moved
 
     def summarize(self, letters: Iterable[Letter]) -> Plan:
@@ -285,14 +273,15 @@ class DeadLetters:
     async def _visit(self, *, keeps_originals: bool = False) -> AsyncIterator[Visit]:
         async with Visit.open(self._broker, self._wait) as visit:
             await self._check_exists(visit)
-            await visit.lock(self.queue)
             try:
                 async with open_inventory(self._broker) as inventory:
-                    await safety.check_looking(inventory, self.queue)
+                    found = await safety.check_looking(inventory, self.queue)
                     if keeps_originals:
                         await safety.check_keeping(inventory, streams(self.queue)[1].name, ORIGINAL_DAYS)
+                    await visit.lock(self.queue, inventory, is_quorum=found.type == "quorum")
             except ManagementUnavailable as error:
                 await self._check_without_management(visit, error)
+                await visit.lock(self.queue, None, is_quorum=self._layout is not None)
             yield visit
 
     async def _check_exists(self, visit: Visit) -> None:
@@ -338,6 +327,13 @@ class DeadLetters:
     ) -> None:
         matches = selection.matcher(Twins() if refs or selection.ids else None)
         await visit.scan(self.queue, lambda each: matches(letter := Letter(each)) and look(letter), progress)
+
+    async def _returned(self, visit: Visit, kind: Kind, progress: Progress | None) -> Returned:
+        returned = Returned()
+        await self._scan(visit, ALL, returned.present, progress)
+        if kind == "restore":
+            await History(visit, self.queue).actions(returned.recorded)
+        return returned
 
     async def _one(self, visit: Visit, id: str, progress: Progress | None) -> Letter:
         found: list[Letter] = []

@@ -5,18 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from leveret.errors import LeveretError
-from leveret.ops.inventory import Inventory, QueueInfo
+from leveret.ops.inventory import DEFAULT_DELIVERY_LIMIT, Inventory, QueueInfo, delivery_limit
 from leveret.topology import NO_DELIVERY_LIMIT
 
 SAFE_LIMIT = 1_000_000  # a look every minute for two years
-DEFAULT_LIMIT = 20  # from RabbitMQ 4.0
 
 
 class UnsafeQueue(LeveretError):
     """Going on could destroy messages, or that cannot be ruled out. Nothing was touched."""
 
 
-async def check_looking(inventory: Inventory, name: str) -> None:
+async def check_looking(inventory: Inventory, name: str) -> QueueInfo:
     """Raises `UnsafeQueue`, or `ManagementUnavailable`."""
     queue = await inventory.queue(name)
     if queue is None:
@@ -24,6 +23,7 @@ async def check_looking(inventory: Inventory, name: str) -> None:
     policy = (await inventory.policies()).effective(name, queue.type)
     if hazard := _hazard(queue, policy, await inventory.version()):
         raise UnsafeQueue(f"the queue {name!r} was not read, because {hazard}")
+    return queue
 
 
 async def check_keeping(inventory: Inventory, stream: str, days: int) -> None:
@@ -48,24 +48,20 @@ def _hazard(queue: QueueInfo, policy: Mapping[str, Any], version: tuple[int, ...
         return None
     argument, by_policy = queue.arguments.get("x-delivery-limit"), policy.get("delivery-limit")
     harm = "and each look counts as a delivery, so looking could destroy messages"
-    if _is_low(argument, version):
+    has_default = version >= (4,)
+    if argument is not None and delivery_limit(queue.arguments, {}, has_default=has_default) < SAFE_LIMIT:
         return (
             f"it was declared with x-delivery-limit = {argument}, {harm}. No policy can raise that: "
             f"shovel its messages to a queue whose limit is {NO_DELIVERY_LIMIT}"
         )
-    if _is_low(by_policy, version):
+    if by_policy is not None and delivery_limit({}, policy, has_default=has_default) < SAFE_LIMIT:
         return f"a policy sets delivery-limit = {by_policy} on it, {harm}. Exempt this queue from that policy"
-    if argument is None and by_policy is None and version >= (4,):
+    if argument is None and by_policy is None and has_default:
         return (
-            f"it has RabbitMQ's default delivery limit of {DEFAULT_LIMIT}, {harm}. "
+            f"it has RabbitMQ's default delivery limit of {DEFAULT_DELIVERY_LIMIT}, {harm}. "
             f"Give it a policy with delivery-limit = {NO_DELIVERY_LIMIT}"
         )
     retry = queue.arguments.get("x-delayed-retry-type", policy.get("delayed-retry-type", "disabled"))
     if retry != "disabled" and version >= (4, 3):
         return "it has delayed retry, which would hide messages from the next look. Turn that off for this queue"
     return None
-
-
-def _is_low(limit: Any, version: tuple[int, ...]) -> bool:
-    # A negative limit means none from 4.0, and before that it drops a message on its first return.
-    return isinstance(limit, int) and limit < SAFE_LIMIT and (limit >= 0 or version < (4,))

@@ -3,18 +3,23 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 
+from leveret.broker import properties
 from leveret.broker.interface import Broker, Channel, Connection, QueueState
 from leveret.broker.message import Delivery
 from leveret.clock import Clock, Signal
-from leveret.errors import AccessRefused, BrokerError, BrokerUnavailable, LeveretError, NotFound
+from leveret.errors import AccessRefused, BrokerError, LeveretError, NotFound
 from leveret.ops import transfer
+from leveret.ops.connecting import connected
+from leveret.ops.inventory import Inventory
+from leveret.ops.locking import Lock, Locked
 from leveret.sending.publisher import Publisher
-from leveret.topology import Declaration, Queue
+from leveret.topology import Declaration
 
 Progress = Callable[[int, int], object]  # messages done, and in all
 
 POLL_SECONDS = 0.05
 RETURN_SECONDS = 60
+ROUNDS = 5
 NAME = "leveret operator"
 
 
@@ -35,9 +40,7 @@ class Visit:
     @asynccontextmanager
     async def open(cls, broker: Broker, wait: float) -> AsyncIterator["Visit"]:
         """Nothing reconnects: what this connection held goes back to the queue with it."""
-        async with AsyncExitStack() as cleanup:
-            connection = await _connect(broker)
-            cleanup.push_async_callback(connection.close)
+        async with connected(broker, NAME) as connection, AsyncExitStack() as cleanup:
             yield cls(broker, connection, cleanup, wait)
 
     @property
@@ -82,26 +85,26 @@ class Visit:
         await self.declare(declaration)
         self._cleanup.push_async_callback(remove)
 
-    async def lock(self, name: str) -> None:
-        """Wait for other operators to finish. The lock is an exclusive queue, so it ends with its holder."""
-        deadline = self.clock.now() + self._wait
-        while True:
-            try:
-                return await self.declare(Queue(f"{name}.lock", exclusive=True))
-            except AccessRefused:
-                return None  # with no right to declare, `holding` still rules out a partial answer
-            except BrokerError as error:
-                if "exclusive access" not in str(error):
-                    raise
-            if self.clock.now() > deadline:
-                raise QueueBusy(f"another operator is at work on {name!r}: try again when they have finished")
-            await self.clock.sleep(4 * POLL_SECONDS)
+    async def lock(self, name: str, inventory: Inventory | None, *, is_quorum: bool) -> None:
+        """Wait for other operators to finish, and keep them out until this visit ends."""
+        lock = Lock(f"{name}.lock", self._connection, self.clock, inventory)
+        try:
+            await self._cleanup.enter_async_context(lock.holding(self._wait))
+        except Locked:
+            raise QueueBusy(f"another operator is at work on {name!r}: try again when they have finished") from None
+        except AccessRefused:
+            # Only a quorum queue goes on counting a reader that holds messages, which `holding` then sees.
+            if not is_quorum:
+                raise AccessRefused(
+                    f"this user may not declare and read '{name}.lock', without which another operator would "
+                    "get a partial list during this look: give it those permissions"
+                ) from None
 
     @asynccontextmanager
     async def holding(self, queue: str) -> AsyncIterator[tuple[Channel, int]]:
         """A channel to read all of a queue on, and the number of its messages. They are back when this ends."""
         async with self.channel() as watch:
-            state = await self._unheld(watch, queue, self._wait)
+            state = await self._counted(watch, queue)
             if state.consumers:
                 raise QueueBusy(
                     f"the queue {queue!r} has {state.consumers} other consumer(s), which may hold some of its "
@@ -122,15 +125,39 @@ class Visit:
     async def scan(self, queue: str, look: Callable[[Delivery], object], progress: Progress | None) -> None:
         """Show every message to `look`, or raise."""
         async with self.holding(queue) as (channel, count):
-            done = 0
-            async with aclosing(transfer.read(channel, queue, count, self.clock)) as batches:
-                async for batch in batches:
-                    for delivery in batch:
-                        look(delivery)
-                    done += len(batch)
-                    if progress:
-                        progress(done, count)
-            check_complete(queue, done, count)
+            done, has_priorities = 0, False
+            for _ in range(ROUNDS):
+                async with aclosing(transfer.read(channel, queue, count - done, self.clock)) as batches:
+                    async for batch in batches:
+                        for delivery in batch:
+                            look(delivery)
+                        has_priorities = has_priorities or any(each.fields[properties.PRIORITY] for each in batch)
+                        done += len(batch)
+                        if progress:
+                            progress(done, count)
+                check_complete(queue, done, count)
+                # Newcomers with a priority are read in place of older letters.
+                if not has_priorities or not (unread := (await channel.inspect(queue)).ready):
+                    break
+                count += unread
+
+    async def _counted(self, watch: Channel, queue: str) -> QueueState:
+        """The broker counts nothing in a quorum queue that is slow to answer, or has no leader yet."""
+        for wait in (self._wait, *[RETURN_SECONDS] * ROUNDS):
+            state = await self._unheld(watch, queue, wait)
+            if state.ready or state.consumers or await self._is_empty(queue):
+                return state
+        raise QueueBusy(f"the broker is too busy to count the messages in {queue!r}: try again")
+
+    async def _is_empty(self, queue: str) -> bool:
+        found: list[Delivery] = []
+        async with self.channel() as channel:
+            await channel.cancel(await channel.consume(queue, 1, found.extend))  # these do wait for the queue
+            state = await channel.inspect(queue)
+            if found or state.ready or state.consumers:
+                await _take_the_rest(channel, queue, self.clock)
+                return False
+        return True
 
     async def _unheld(self, channel: Channel, queue: str, timeout: float) -> QueueState:
         deadline = self.clock.now() + timeout
@@ -164,10 +191,3 @@ async def _take_the_rest(channel: Channel, queue: str, clock: Clock) -> None:
         await arrived.until(lambda: missing <= 0 or not channel.is_open, clock, RETURN_SECONDS / 4)
         for consumer in consumers:
             await channel.cancel(consumer)
-
-
-async def _connect(broker: Broker) -> Connection:
-    for _ in range(broker.nodes - 1):
-        with suppress(BrokerUnavailable):
-            return await broker.connect(NAME)
-    return await broker.connect(NAME)
