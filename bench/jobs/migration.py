@@ -1,7 +1,8 @@
 """A migration's drain against Shovel with on-confirm acks: a classic queue's backlog into a quorum queue.
 
-Both are timed alike, from the first message in the new queue to the last. Shovel runs inside the broker with its
-direct connections and default prefetch of 1,000, which is Leveret's window too.
+Both are timed alike, from the first message in the new queue to the last. Shovel has its default prefetch of 1,000,
+which is Leveret's window too. The target is Shovel at its best, with direct connections inside the broker, which no
+client can have; it is also shown over TCP.
 """
 
 import asyncio
@@ -46,13 +47,13 @@ def leveret(lab, url, count):
             return Result(**timed(vhost, "leveret", count), peak_mb=process.peak_mb())
 
 
-def shovel(url, count):
+def shovel(url, count, *, direct):
     with Vhost(url) as vhost:
         prepare(vhost, count)
-        here = f"amqp:///{vhost.name}"
+        here = f"amqp:///{vhost.name}" if direct else vhost.url
         route = {"src-uri": here, "src-queue": OLD, "dest-uri": here, "dest-queue": NEW, "ack-mode": "on-confirm"}
         vhost.api("PUT", "parameters/shovel/{vhost}/drain", {"value": route})
-        return Result(**timed(vhost, "shovel", count))
+        return Result(**timed(vhost, "shovel" if direct else "shovel over TCP", count))
 
 
 def run(lab):
@@ -61,10 +62,14 @@ def run(lab):
     series = ".".join(lab.version.split(".")[:2])
     with Cluster(series if series in DEBIAN_SUITES else "system", plugins=["rabbitmq_shovel"]) as cluster:
         [url] = cluster.urls
-        ours, theirs = lab.medians(lambda: leveret(lab, url, count), lambda: shovel(url, count))
+        ours, theirs, over_tcp = lab.medians(
+            lambda: leveret(lab, url, count),
+            lambda: shovel(url, count, direct=True),
+            lambda: shovel(url, count, direct=False),
+        )
         longer = leveret(lab, url, 4 * count)
     return [
-        *(ours, theirs, longer),
+        *(ours, theirs, over_tcp, longer),
         Target(ours.case, "rate against Shovel", ratio(ours, theirs), at_least=1),
         Target(longer.case, "peak memory for four times as many", ratio(longer, ours, "peak_mb"), at_most=1.2),
     ]
