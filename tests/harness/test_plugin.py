@@ -10,7 +10,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "testing.md"
 
 def run_pytest(folder, tests):
     (folder / "test_it.py").write_text(tests)
-    command = [sys.executable, "-m", "pytest", "-o", "asyncio_mode=auto", "-p", "no:hypothesispytest"]
+    command = [sys.executable, "-m", "pytest", "-p", "no:hypothesispytest"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 

@@ -220,12 +220,14 @@ async def test_a_timer_that_outlives_its_handler_becomes_real():
 
 async def test_a_stuck_handler_is_shown_where_it_waits():
     async def handler(job: dict):
-        await asyncio.Event().wait()  # for ever
+        await released.wait()  # for ever
 
+    released = asyncio.Event()
     async with Harness(service_of(handler), patience=1) as bus:
         await bus.publish({}, "job")
         with pytest.raises(NotIdle, match=r"(?s)real time.*billing.events has 1 message.*# for ever"):
             await bus.idle()
+        released.set()
 
 
 async def test_an_endless_conversation_is_cut_short():
@@ -279,14 +281,15 @@ class Outage:
             raise ConnectionError("the database is down")
 
 
-async def test_an_outage_opens_the_breaker_and_costs_nothing():
-    outage = Outage()
+@pytest.mark.parametrize(("requeue_delay", "latest"), [(1, 620), (300, 1000)], ids=["open", "opens-and-closes"])
+async def test_an_outage_opens_the_breaker_and_costs_nothing(requeue_delay, latest):
+    outage = Outage(requeue_delays=(requeue_delay,) * 3)
     async with Harness(outage.service) as bus:
         await bus.publish_many([{}] * 10, "job")
         with pytest.raises(NotIdle, match="the breaker of billing is open") as failure:
             await bus.idle()
         assert isinstance(failure.value.__cause__, ConnectionError)
-        assert 600 <= bus.elapsed < 620
+        assert 600 <= bus.elapsed < latest
         outage.is_on = False
         await bus.idle()
         assert len(bus.handled) == 10

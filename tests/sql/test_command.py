@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from leveret import UsageError
+from leveret.integrations.sql.database import engine_at
 from tests.sql.shop import on
 from tests.sql.test_outbox import amounts, sink
 from tests.support.bus import take
@@ -52,8 +54,6 @@ async def test_a_refused_login_ends_the_command_but_not_an_embedded_relay(shop, 
 @pytest.mark.parametrize(
     ("database", "code", "cause"),
     [
-        ("user:hunter2@host", 2, "should be like"),
-        ("postgresql+pg8000://user:hunter2@127.0.0.1:{port}/db", 2, "driver is missing"),
         ("postgresql+asyncpg://user:hunter2@127.0.0.1:{port}/db", 1, "cannot be read"),
         ("sqlite:///{folder}/empty.db", 2, "no table 'leveret_outbox'"),
     ],
@@ -64,3 +64,14 @@ async def test_a_bad_database_is_one_line_without_its_password(tmp_path, databas
     assert (result.code, len(result.err.splitlines())) == (code, 1)
     assert cause in result.err
     assert "hunter2" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("database", "cause"),
+    [("user:hunter2@host", "should be like"), ("postgresql+pg8000://user:hunter2@/db", "driver is missing")],
+)
+async def test_a_bad_url_is_misuse_and_keeps_its_password(database, cause):
+    with pytest.raises(UsageError, match=cause) as failure:
+        async with engine_at(database):
+            pass
+    assert "hunter2" not in str(failure.value)

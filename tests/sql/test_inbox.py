@@ -1,7 +1,7 @@
 import asyncio
 import json
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,8 +10,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from leveret import Batch, Client, CommandError, Context, Policy, Retry, Service, UsageError
+from leveret import Batch, Client, CommandError, Context, Policy, Requeue, Retry, Service, UsageError
 from leveret.integrations.sql import Inbox, Outbox, receipts
+from leveret.testing import Harness
 from tests.sql.shop import Charge, Line, book, on, on_each_database, on_postgres
 from tests.support.bus import Outcomes, put, raw_message
 from tests.support.waiting import until
@@ -100,13 +101,15 @@ async def test_a_failure_after_the_commit_loses_neither_outputs_nor_the_result(s
 
 
 @on("sqlite")
-async def test_an_error_result_is_not_remembered(shop, memory_url):
+@pytest.mark.parametrize("returned", [False, True])
+async def test_an_error_result_is_not_remembered(shop, memory_url, returned):
     billing, refusals = Service("billing"), [CommandError("no credit")]
 
     def charge(charge, session, ctx):
         book(charge, session, ctx)
-        if refusals:
+        if refusals and not returned:
             raise refusals.pop()
+        return refusals.pop() if refusals else None
 
     billing.command()(shop.once(charge))
     async with billing.running(memory_url), Client(memory_url) as bus:
@@ -178,12 +181,12 @@ async def test_a_batch_loses_its_repeats_and_a_guilty_message_takes_nothing_with
     assert len(summaries) == sum(13 not in each for each in seen)
 
 
-async def dead_letter_of(shop, url, body):
+async def dead_letter_of(shop, url, body, id="one"):
     billing = Service("billing", policy=NO_SECOND_CHANCE)
     billing.event()(shop.once(body))
     outcomes = Outcomes(billing)
-    async with billing.running(url), Client(url) as bus:
-        await bus.publish(Charge(5))
+    async with billing.running(url):
+        await put(url, raw_message("events", "Charge", b'{"amount": 5}', message_id=id))
         await until(lambda: outcomes)
     assert (outcomes.names, await shop.amounts(), await shop.rows(shop.inbox.table)) == (["dead"], [], [])
     return outcomes[0].error
@@ -296,3 +299,77 @@ def test_misuse_fails_at_registration():
     ]:
         with pytest.raises(UsageError, match=cure):
             register()
+
+
+@on_each_database
+async def test_a_run_that_middleware_repeats_leaves_no_output_and_keeps_its_batch_straight(shop):
+    billing, failures = Service("billing"), []
+
+    @billing.middleware
+    async def again(payload, ctx, call_next):
+        with suppress(LookupError):
+            return await call_next(payload, ctx)
+        return await call_next(payload, ctx)
+
+    def charge(charges, session, ctx):
+        for each, item in zip(charges, ctx.items, strict=True):
+            book(each, session, item)
+            item.publish(each, "booked")
+        if failures:
+            raise failures.pop()
+
+    billing.event(batch=Batch(size=3, wait=30))(shop.once(charge, list[Charge]))
+    async with Harness(billing) as bus:
+        await bus.publish(Charge(1), id="1")
+        await bus.idle()
+        failures.append(LookupError())
+        for amount in (1, 2, 3):
+            await bus.publish(Charge(amount), id=str(amount))
+        await bus.idle()
+        assert (await shop.amounts(), bus.published("booked")) == ([1, 2, 3], [])
+    assert [json.loads(row.body)["amount"] for row in await shop.rows(shop.outbox.table)] == [1, 2, 3]
+
+
+@on("sqlite", "sqlite+aiosqlite")
+async def test_a_savepoint_of_a_message_without_an_id_is_rolled_back_too(shop, memory_url):
+    def charge(charge, session, ctx):
+        with session.begin_nested():
+            book(charge, session, ctx)
+        raise LookupError
+
+    assert isinstance(await dead_letter_of(shop, memory_url, charge, id=None), LookupError)
+
+
+@on_each_database
+async def test_a_handler_may_not_commit_the_sessions_connection(shop, memory_url):
+    def charge(charge, session, ctx):
+        session.connection().commit()
+        book(charge, session, ctx)
+
+    assert "flush" in str(await dead_letter_of(shop, memory_url, charge))
+
+
+@on("sqlite", "sqlite+aiosqlite")
+@pytest.mark.parametrize("relay_in_lifespan", [False, True])
+async def test_the_harness_waits_for_a_relay(shop, leveret_harness, relay_in_lifespan):
+    relay = shop.outbox.relay(shop.engine, poll=600)
+    billing, times = Service("billing", lifespan=(lambda: relay) if relay_in_lifespan else None), []
+
+    def charge(charge, session, ctx):
+        if ctx.attempt == 1:
+            raise Requeue(delay=3600)
+        ctx.publish(charge, "booked")
+
+    billing.event()(shop.once(charge))
+
+    @billing.event("booked")
+    async def note(charge: Charge):
+        times.append(bus.elapsed)
+
+    async with leveret_harness(billing) as bus, nullcontext() if relay_in_lifespan else relay:
+        await shop.publish(1)
+        await bus.idle()
+        assert bus.published("booked") == [{"amount": 1}]
+        await shop.publish(2)
+        await bus.advance(10_000)
+    assert times == pytest.approx([3600, 7200], abs=30)

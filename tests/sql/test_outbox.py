@@ -1,5 +1,6 @@
 import asyncio
 import json
+from collections import Counter
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 
@@ -12,6 +13,7 @@ from sqlalchemy.orm import Session
 from leveret import InvalidMessage, Service, UsageError
 from leveret.integrations.otel import Tracing
 from leveret.integrations.sql import Outbox, relay, rows
+from leveret.sending import publisher
 from leveret.topology import Binding, Exchange, ExchangeNames, Queue, Route
 from tests.sql.shop import Base, Charge, Line, on, on_each_database, on_postgres
 from tests.support.bus import open_channel, take
@@ -131,6 +133,37 @@ async def test_refused_rows_stay_with_their_cause_and_go_once_they_can(shop, vho
             await until(lambda: got == [3])
         await until(shop.outbox_is_empty)
     assert amounts(await take(vhost.url, "sink")) == [2]
+
+
+@on("sqlite")
+async def test_a_queue_that_stays_full_holds_up_one_round_and_loses_no_row(shop, vhost, monkeypatch, caplog):
+    for module in (publisher, relay):
+        monkeypatch.setattr(module, "NACKED_RESENDS", 2)
+    monkeypatch.setattr(relay, "LOG_REFUSALS_EVERY", 600)
+    await sink(vhost.url)
+    async with open_channel(vhost.url) as channel:
+        full = Queue("full", {"x-queue-type": "classic", "x-max-length": 0, "x-overflow": "reject-publish"})
+        await channel.declare_all([full, Route(Binding("events", "big.*"), "full")])
+
+    async with shop.outbox.relay(shop.engine, vhost.url, poll=0.01) as running:
+        for count in (1, 2, 3):
+            await shop.publish(count, key=f"big.{count}")
+            await shop.publish(-count)
+            await until(lambda due=count: running.sent == due)
+    refused = await shop.rows(shop.outbox.table)
+    assert amounts(refused) == [1, 2, 3]
+    assert all("was nacked" in row.error for row in refused)
+    # The sink has a copy of every try, and it is the resends that keep a round waiting.
+    tries = Counter(json.loads(body)["amount"] for *_, body in vhost.drain("sink"))
+    assert [tries[count] - row.refusals for count, row in enumerate(refused, 1)] == [2, 0, 0]
+    assert caplog.text.count("set aside") == 1
+
+    async with open_channel(vhost.url) as channel:
+        await channel.remove(full)
+    await shop.execute(update(shop.outbox.table).values(retry_at=None))
+    async with shop.outbox.relay(shop.engine, vhost.url):
+        await until(shop.outbox_is_empty)
+    assert amounts(await take(vhost.url, "sink", 3)) == [1, 2, 3]
 
 
 @on("sqlite")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from leveret import envelope
 from leveret.broker.interface import Connection
@@ -12,6 +13,9 @@ from leveret.broker.message import Message
 from leveret.sending.composer import new_id
 from leveret.testing.clock import VirtualClock
 from leveret.topology import ExchangeNames
+
+if TYPE_CHECKING:
+    from leveret.integrations.sql import Relay
 
 
 class RecordingBus(Bus):
@@ -48,6 +52,7 @@ class VirtualBroker(MemoryBroker):
     def __init__(self) -> None:
         super().__init__(f"memory://test-{new_id()}", VirtualClock())
         self.bus = RecordingBus(self.clock)
+        self.relays: set[Relay] = set()  # each adds itself while it runs
         self._connections: set[MemoryConnection] = set()
 
     @contextmanager

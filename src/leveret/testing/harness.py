@@ -181,15 +181,17 @@ class Harness(Records):
         """Let time pass until every message of the running services is handled, dropped or dead.
 
         Raises `DeadLettered` for new dead letters. Raises `NotIdle` after `within` virtual seconds or,
-        without it, once a breaker has been open for ten minutes.
+        without it, ten minutes into an outage that has opened a breaker.
         """
         __tracebackhide__ = True
-        clock, opened_at = self._broker.clock, math.inf
+        now = self._broker.clock.now
+        opened_at: dict[tuple[Worker, int], float] = {}
 
         def is_over() -> bool:
-            nonlocal opened_at
-            opened_at = min(opened_at, clock.now()) if within is None and self._open_breakers() else math.inf
-            return not self._backlog() or clock.now() - opened_at >= LONGEST_OUTAGE
+            # Only a success ends an outage: a breaker also closes while it has nothing to probe with.
+            outages = [(each, each.counts["handled"]) for each in self._with_open_breaker()]
+            lasted = max((now() - opened_at.setdefault(each, now()) for each in outages), default=0)
+            return not self._backlog() or (within is None and lasted >= LONGEST_OUTAGE)
 
         await self._until(is_over, math.inf if within is None else _seconds("within", within))
         if self._backlog():
@@ -205,19 +207,34 @@ class Harness(Records):
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         __tracebackhide__ = True
-        driver, now = self._running_driver(), self._broker.clock.now
+        now = self._broker.clock.now
         deadline = now() + seconds
         while True:
             started = now()
             try:
                 async with self._patiently("the services did not finish"):
-                    await driver.until(lambda: any(each.task.done() for each in self._hosted) or condition(), deadline)
+                    await self._drive(lambda: any(each.task.done() for each in self._hosted) or condition(), deadline)
                 break
             except NotIdle:
                 # Time that races towards a deadline will get there, however slow the machine.
                 if deadline == math.inf or now() - started <= RACING * (self._patience or 0):
                     raise
         self._raise_if_a_worker_failed()
+
+    async def _drive(self, condition: Callable[[], bool], deadline: float) -> None:
+        """Move time, which stands still while relays send what the test or a handler has committed."""
+        driver, relays, relayed = self._running_driver(), self._broker.relays, -1
+
+        def may_have_rows() -> bool:
+            return bool(relays) and relayed != self._attempts.ended
+
+        while True:
+            await driver.until(lambda: may_have_rows() or condition(), deadline)
+            if not may_have_rows():
+                return
+            relayed = self._attempts.ended
+            for relay in list(relays):
+                await relay.catch_up()
 
     @asynccontextmanager
     async def _patiently(self, complaint: str, extra: float = 0) -> AsyncIterator[None]:
@@ -238,7 +255,7 @@ class Harness(Records):
         lines += [
             f"the breaker of {name} is open, so its messages wait for up to 24 hours: end the outage before idle(), "
             "step through it with advance(), or sit it out with idle(within=timedelta(days=2))"
-            for name in self._open_breakers()
+            for name in sorted(set(self._with_open_breaker().values()))
         ]
         if self._reports:
             lines += ["the latest outcomes:", listed(self._reports[-5:])]
@@ -261,9 +278,9 @@ class Harness(Records):
             queues.update(definition.queues(), definition.layout.private_exchanges, [definition.layout.suspects])
         return self._broker.backlog(queues)
 
-    def _open_breakers(self) -> set[str]:
-        started = [each for each in self._hosted if each.worker.done()]
-        return {each.service.name for each in started if each.worker.result().breaker_is_open}
+    def _with_open_breaker(self) -> dict[Worker, str]:
+        started = {each.worker.result(): each.service.name for each in self._hosted if each.worker.done()}
+        return {worker: name for worker, name in started.items() if worker.breaker_is_open}
 
     def _raise_if_a_worker_failed(self) -> None:
         for hosted in self._hosted:

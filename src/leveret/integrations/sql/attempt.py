@@ -2,15 +2,15 @@
 
 import inspect
 import logging
-from typing import Any
+from typing import Any, Self
 
-from sqlalchemy import Integer, event, literal_column, select
+from sqlalchemy import Connection, Integer, event, literal_column, select
 from sqlalchemy.orm import Session
 
 from leveret import codec, limits
 from leveret.broker import properties
 from leveret.context import BatchContext, Context
-from leveret.errors import UsageError
+from leveret.errors import CommandError, UsageError
 from leveret.integrations.sql.database import check_database, describe
 from leveret.integrations.sql.outbox import Outbox
 from leveret.integrations.sql.receipts import Receipt, Receipts
@@ -19,6 +19,7 @@ from leveret.integrations.sql.tables import escaped
 log = logging.getLogger("leveret")
 
 _ANYTHING = select(literal_column("1", Integer))
+_NO_COMMIT = "the inbox commits when the handler returns: call session.flush(), not commit()"
 
 
 class Attempt:
@@ -31,15 +32,24 @@ class Attempt:
         self._service = escaped(context._scope.service)
         self._now = context._scope.sender.clock.wall()
         # What middleware has published so far is its own, and goes the usual way.
-        self._starts = [(each, len(each._open_outputs())) for each in dict.fromkeys([context, *context.items])]
+        self._starts = [(each, len(each._open_outputs())) for each in dict.fromkeys([context, *context._messages()])]
         self._may_commit = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The outputs are in the outbox or rolled back. Middleware that catches the error must not send them."""
+        for each, start in self._starts:
+            if each._outputs:
+                del each._outputs[start:]
 
     def begin(self, session: Session) -> bool:
         """Claim the messages, and say whether any is left for the handler."""
         self._connection = connection = session.connection()
         self._transaction = session.get_transaction()
         check_database(connection)
-        messages = self._context.items
+        messages = self._context._messages()  # an earlier run may have shortened `items`
         receipts = [self._receipt(each) for each in messages]
         new = self._receipts.claim(connection, set(filter(None, receipts)), self._now)
         kept = []
@@ -56,12 +66,15 @@ class Attempt:
             self.payload = [self.payload[position] for position in kept]
             self._context._items = [messages[position] for position in kept]
         event.listen(session, "before_commit", self._guard_commit)
+        event.listen(connection, "commit", self._guard_connection)
         return True
 
     def finish(self, session: Session, result: Any) -> None:
         """Add all that must commit with the handler's own work."""
         if inspect.isawaitable(result):
             raise UsageError("the handler returned work that is still to be awaited: make it an async def")
+        if isinstance(result, CommandError):  # as if raised: with a receipt, a repeat would be told of a success
+            raise result
         if session.get_transaction() is not self._transaction or not session.is_active:
             raise UsageError(
                 "the handler's transaction was rolled back, but it returned as if all were well: "
@@ -71,8 +84,6 @@ class Attempt:
         outputs = [output for each, start in self._starts for output in each._open_outputs()[start:]]
         for message, needs_receiver in outputs:
             self._outbox._add(session, message, needs_receiver)
-        for each, start in self._starts:
-            del each._open_outputs()[start:]
         self.result = result
         if result is not None and (receipt := self._awaited_receipt()):
             content_type = self._result_type()
@@ -95,7 +106,12 @@ class Attempt:
     def _guard_commit(self, session: Session) -> None:
         # It would store the receipt, and a failure after it would then be skipped as a repeat.
         if not (self._may_commit or session.in_nested_transaction()):
-            raise UsageError("the inbox commits when the handler returns: call session.flush(), not session.commit()")
+            raise UsageError(_NO_COMMIT)
+
+    def _guard_connection(self, connection: Connection) -> None:
+        if not self._may_commit:
+            connection.invalidate()  # after a failed commit, SQLAlchemy would not roll back
+            raise UsageError(_NO_COMMIT)
 
     def _receipt(self, message: Context) -> Receipt | None:
         return Receipt(self._service, escaped(message.key), escaped(message.id)) if message.id else None

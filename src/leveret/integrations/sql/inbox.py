@@ -68,7 +68,7 @@ class Inbox:
         def run(payload: Any, *, ctx: Context) -> Any:
             attempt = Attempt(self._receipts, self._outbox, payload, ctx)
             session: Session = self._sessions()
-            with session:
+            with attempt, session:
                 with session.begin():
                     if attempt.begin(session):
                         attempt.finish(session, call(attempt.payload, session, ctx))
@@ -79,12 +79,13 @@ class Inbox:
         async def run_async(payload: Any, *, ctx: Context) -> Any:
             attempt = Attempt(self._receipts, self._outbox, payload, ctx)
             session: AsyncSession = self._sessions()
-            async with session:
-                async with session.begin():
-                    if await session.run_sync(attempt.begin):
-                        await session.run_sync(attempt.finish, await call(attempt.payload, session, ctx))
-                if attempt.sweep_is_due():
-                    await session.run_sync(attempt.sweep)
+            with attempt:
+                async with session:
+                    async with session.begin():
+                        if await session.run_sync(attempt.begin):
+                            await session.run_sync(attempt.finish, await call(attempt.payload, session, ctx))
+                    if attempt.sweep_is_due():
+                        await session.run_sync(attempt.sweep)
             return attempt.result
 
         wrapper: Any = update_wrapper(run_async if is_async(handler) else run, handler)

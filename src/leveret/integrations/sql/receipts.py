@@ -6,7 +6,7 @@ from collections.abc import Collection
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, select, tuple_, update
+from sqlalchemy import ColumnElement, Connection, Table, delete, false, select, tuple_, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from leveret.integrations.sql import tables
@@ -35,6 +35,8 @@ class Receipts:
     def claim(self, connection: Connection, receipts: Collection[Receipt], now: float) -> set[Receipt]:
         """Those that are new. If another transaction holds one, this waits to see whether it commits."""
         if not receipts:
+            if connection.dialect.name == "sqlite":  # its driver begins the transaction only at the first write
+                connection.execute(delete(self._table).where(false()))
             return set()
         # Sorted, so that two batches cannot wait for each other.
         rows = [each._asdict() | {"handled_at": tables.moment(now)} for each in sorted(receipts)]
