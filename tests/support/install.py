@@ -47,6 +47,11 @@ def ensure_redis():
     return _ensure(lambda: _folder_of("redis-server", []), apt="redis-server", brew="redis")
 
 
+def ensure_chromium():
+    """Return the browser's program."""
+    return _ensure(_find_chromium, apt="chromium", brew="chromium")
+
+
 def ensure_asyncapi_schemas():
     """Return the archive of the npm package in which AsyncAPI's makers publish its JSON schemas."""
     archive = _cache_folder() / f"asyncapi-specs-{ASYNCAPI_SPECS}.tgz"
@@ -69,6 +74,10 @@ def _find_rabbitmq():
 def _find_postgres():
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     return _folder_of("initdb", [*debian, *_homebrew_folders("postgresql*/bin")])
+
+
+def _find_chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
 def _find_debootstrap():
@@ -175,4 +184,5 @@ if __name__ == "__main__":
     ensure_rabbitmq(default_rabbitmq_version())
     ensure_postgres()
     ensure_redis()
+    ensure_chromium()
     ensure_asyncapi_schemas()

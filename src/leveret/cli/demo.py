@@ -5,6 +5,7 @@ import logging
 import signal
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -16,9 +17,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from leveret.cli.common import JsonOption, run_async
-from leveret.cli.terminal import complain, out, print_json, safe
+from leveret.cli.console import PortOption
+from leveret.cli.terminal import complain, err, out, print_json, safe
 from leveret.demo import Demo
 from leveret.demo.books import Books
+from leveret.demo.endless import endless_story
+from leveret.errors import UsageError
 from leveret.worker.definition import OutcomeName, Report
 
 COLOURS: dict[OutcomeName, str] = {
@@ -29,6 +33,7 @@ COLOURS: dict[OutcomeName, str] = {
     "dead": "red",
 }
 RECENT_LINES = 8
+EMBEDDED = "memory://demo"
 
 
 def register(app: typer.Typer) -> None:
@@ -40,10 +45,19 @@ def demo(
         str | None, typer.Option("--url", help="Run on this RabbitMQ, not the embedded bus. LEVERET_URL is not read.")
     ] = None,
     as_json: JsonOption = False,
+    console: Annotated[bool, typer.Option("--console", help="Keep it running, with the web console.")] = False,
+    port: PortOption = None,
 ) -> None:
     """Bill a small cloud whose events misbehave, and check that none is lost."""
+    if console and (url is not None or as_json):
+        raise UsageError("--console runs on the embedded bus, and goes with neither --url nor --json")
+    if console:
+        _show_in_console(port)
+        return
+    if port is not None:
+        raise UsageError("--port is the console's: add --console")
     logging.getLogger("leveret").addHandler(logging.NullHandler())  # the table tells the same
-    run = Demo("memory://demo" if url is None else url)
+    run = Demo(EMBEDDED if url is None else url)
     if as_json:
         run_async(_play(run, lambda: None))
         for books in run.books:
@@ -61,6 +75,23 @@ def demo(
         raise typer.Exit(1)
     if not as_json:
         out.print("The books balance: every event is accounted for.", style="bold green")
+
+
+def _show_in_console(port: int | None) -> None:
+    from leveret.console import create_app  # an extra
+    from leveret.console.server import Server, new_token
+
+    def announce(link: str) -> None:
+        print(link, flush=True)
+        err.print("Cloud billing is running on the embedded bus. Open that link; Ctrl-C ends it.", style="dim")
+
+    async def show() -> None:
+        server = Server(create_app(EMBEDDED, token=new_token()), "127.0.0.1", port, announce)
+        async with endless_story(EMBEDDED):
+            await server.serve()
+
+    with suppress(KeyboardInterrupt):
+        run_async(show())
 
 
 async def _play(run: Demo, on_progress: Callable[[], object]) -> None:

@@ -51,7 +51,7 @@ class Billing:
 
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}
-        self.invoiced_cents = 0
+        self.invoiced_cents: dict[str, int] = {}
         self._lookups = count(1)
 
     async def tariff(self, flavor: str) -> int:
@@ -87,8 +87,8 @@ def billing_service(name: str = "billing", names: ExchangeNames | None = None) -
         account = ctx.state.accounts.get(event.vm)
         if account is None or sum(account.hours.values()) < event.hours:
             raise Requeue(f"early: {event.vm} has usage to come", delay=1)
-        ctx.state.invoiced_cents += event.hours * account.cents_an_hour
-        del ctx.state.accounts[event.vm]
+        # The account stays, for usage that an operator corrects and replays later.
+        ctx.state.invoiced_cents[event.vm] = event.hours * account.cents_an_hour
 
     return billing
 
