@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # More workers than cores, since most tests wait rather than compute.
-WORKERS ?= 4
+WORKERS ?= 6
 MARKERS ?= not cluster
 
 BIN := .venv/bin
