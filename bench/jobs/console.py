@@ -5,6 +5,7 @@ Times are those of whole pages over HTTP, from a console in a process of its own
 
 import asyncio
 import time
+from functools import partial
 
 import httpx
 
@@ -61,11 +62,13 @@ def run(lab):
                         f"of {count:,},",
                     ),
                 }
-                quick = [series(client, f"console, {count:,} dead: {name}", *each) for name, each in kinds.items()]
+                quick = lab.medians(
+                    *(partial(series, client, f"console, {count:,} dead: {name}", *kinds[name]) for name in kinds)
+                )
             opened = Result(
                 f"console, {count:,} dead: first view",
                 seconds=seconds,
                 peak_mb=console.peak_mb(),
-                note=f"first answer after {first:,.0f} ms; memory counts the mapped search file",
+                note=f"one run; first answer after {first:,.0f} ms; memory counts the mapped search file",
             )
     return [opened, *quick, *(Target(each.case, "slowest", each.p99_ms, at_most=300, unit="ms") for each in quick)]

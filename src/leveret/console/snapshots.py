@@ -10,7 +10,7 @@ import tempfile
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -19,6 +19,7 @@ from typing import IO
 from leveret.console.jobs import MOVES, Job, Jobs
 from leveret.errors import LeveretError
 from leveret.ops.dead import DeadLetters, Group, Letter, Page, Spool
+from leveret.ops.dead.letter import digest
 from leveret.ops.dead.selection import Grouping, searchable
 
 SMALL = 1000  # letters: reading them again costs less than showing an old list
@@ -34,7 +35,9 @@ class Snapshot:
         self.read_at = datetime.now(UTC)
         self.groups: list[Group] = []
         self._letters = letters
+        self._refs: list[str] = []
         self._by_ref: dict[str, int] = {}
+        self._searched: tuple[tuple[str | None, str], list[int]] | None = None
         self._by_group: dict[str, list[int]] = defaultdict(list)
         self._text: mmap.mmap | bytes = b""  # what a search looks in, letter after letter
         self._starts = array("Q", [0])
@@ -56,7 +59,8 @@ class Snapshot:
         grouping, yield_at = Grouping(), 0.0
         for number, letter in enumerate(self._letters):
             grouping.add(letter)
-            self._by_ref[letter.ref] = number
+            self._refs.append(letter.ref)
+            self._by_ref[self._refs[-1]] = number
             self._by_group[letter.cause.group].append(number)
             self._starts.append(self._starts[-1] + file.write(_encoded(searchable(letter))))
             if time.monotonic() > yield_at:
@@ -71,11 +75,27 @@ class Snapshot:
 
     def page(self, group: str | None, search: str | None, offset: int, size: int) -> Page:
         """The same letters as a `Selection` of that group and search, oldest first."""
-        numbers: Sequence[int] = self._by_group.get(group, ()) if group else range(len(self))
-        if search:
-            wanted, find, starts = _encoded(search.casefold()), self._text.find, self._starts
-            numbers = [each for each in numbers if find(wanted, starts[each], starts[each + 1]) >= 0]
+        numbers = self._numbers(group, search)
         return Page([self._letters[each].summary() for each in numbers[offset : offset + size]], len(numbers))
+
+    def mark(self, group: str | None, search: str | None = None) -> str:
+        return mark_of(self._refs[each] for each in self._numbers(group, search))
+
+    def _numbers(self, group: str | None, search: str | None) -> Sequence[int]:
+        numbers: Sequence[int] = self._by_group.get(group, ()) if group else range(len(self))
+        if not search:
+            return numbers
+        if not self._searched or self._searched[0] != (group, search):
+            # Backwards only for speed: CPython's loop for that measured up to twice as fast.
+            wanted, find, starts = _encoded(search.casefold()), self._text.rfind, self._starts
+            found = [each for each in numbers if find(wanted, starts[each], starts[each + 1]) >= 0]
+            self._searched = (group, search), found
+        return self._searched[1]
+
+
+def mark_of(refs: Iterable[str]) -> str:
+    """Stands for exactly these letters, so that a button need not list them."""
+    return digest(" ".join(sorted(refs)).encode())
 
 
 @dataclass
