@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from leveret import DeadLetter, Policy, Requeue, Service
+from leveret import Client, DeadLetter, Policy, Requeue, Service
 from leveret.errors import UsageError
 from leveret.ops import definitions
 from leveret.ops.doctor import diagnose
@@ -77,6 +77,26 @@ async def test_status_follows_a_service_and_doctor_minds_only_its_backlog(url):
     await put(url, raw_message("shop", "k"))
     await shows(url, state="stopped", workers=0, ready=1)
     assert [(each.check, each.subject) for each in await diagnose(url)] == [("no-consumer", "a.b.events")]
+
+
+async def test_doctor_is_silent_about_a_live_caller_and_a_tail(site, tmp_path):
+    service = Service("pricing", exchanges=[Exchange("shop")])
+
+    @service.command("Quote")
+    async def quote(body: str) -> int:
+        return 2
+
+    def consumed():
+        return {each["name"] for each in site.api("GET", "queues/{vhost}") if each.get("consumers")}
+
+    async with service.running(site.url), Client(site.url) as bus:
+        assert await bus.call("pricing.Quote", "small", result=int) == 2
+        await until(lambda: any(".results." in name for name in consumed()))
+        before = {each["name"] for each in site.api("GET", "queues/{vhost}")}
+        with Leveret(tmp_path, "tail", url=site.url):
+            await until(lambda: consumed() - before, 40)
+            assert await diagnose(site.url, services=[service]) == []
+            assert [each.service for each in await status(site.url)] == ["pricing"]
 
 
 async def test_prune_removes_only_stale_bindings_and_leaves_no_gap(url, billing):

@@ -319,6 +319,20 @@ async def test_a_services_queue_takes_new_arguments_and_its_requeued_messages_ke
     assert seen == [("shop", "order.paid", 3)]
 
 
+async def test_a_service_can_turn_order_by_on(site):
+    old_queue(site, "unrelated", ())
+    async with billing([]).running(site.url):
+        pass
+    fill(site, 20, "billing.events")
+    ordered = billing(seen := [], order_by=lambda body: "all")
+
+    report = await migrate(Migration("billing.events", service=ordered), site.url)
+    assert (report.finished, report.moved, report.moved_back) == (True, 20, 20), report
+    async with ordered.running(site.url):
+        await until(lambda: len(seen) == 20)
+    assert leftovers(site) == []
+
+
 async def test_a_cancelled_run_frees_the_lock_and_loses_nothing(site):
     old_queue(site)
     backlog = fill(site, 3000)

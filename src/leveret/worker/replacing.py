@@ -107,7 +107,7 @@ class _OldQueue:
             async with self._takeover() as takeover:
                 await takeover.switch()
                 self._is_over, self.successors = await takeover.is_over(), await takeover.successors()
-            await self._look()
+                self._ready = await takeover.backlog()
             self._is_switched, self.backlog = True, self._ready
         if not self._is_over:
             self._tasks = [asyncio.create_task(work) for work in (self._follow(), self._retire())]
@@ -121,6 +121,7 @@ class _OldQueue:
             if self._ready and (delivery := await (await self._channel("messages")).get(self._name)):
                 self._note([delivery])
                 return delivery
+            self._ready = 0  # unlike a count, a get waits for the queue
         return None
 
     async def close(self) -> None:
@@ -141,9 +142,13 @@ class _OldQueue:
 
     async def _look(self) -> None:
         try:
-            self._ready = (await (await self._channel("counts")).inspect(self._name)).ready
+            state = await (await self._channel("counts")).inspect(self._name)
         except NotFound:
             self._ready = 0
+            return
+        # A quorum queue that is slow to answer is reported with no messages and no consumers.
+        if any(state) or not (self._consumer or self.backlog):
+            self._ready = state.ready
 
     async def _adjust(self) -> None:
         async with self._changing:

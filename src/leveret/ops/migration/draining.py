@@ -35,6 +35,7 @@ class Drain:
         self._queue = queue
         self._new = new
         self._exchange = via.names.dead_letters if via else Hop(queue, new).moved.name
+        self._is_noted = False
         self._room = session.connection.max_properties
 
     async def run(self, count: int, progress: Callable[[transfer.Tally], object]) -> None:
@@ -53,6 +54,7 @@ class Drain:
                         session.clock,
                         copy,
                         count=min(count, _PASS),
+                        before_ack=self._note_by_name,
                         progress=progress,
                         tally=self.tally,
                         patience=1,
@@ -62,6 +64,13 @@ class Drain:
                 count = count - _PASS if self.tally.moved - moved == _PASS else 0
         finally:
             await publisher.link.close()
+
+    async def _note_by_name(self, originals: transfer.Batch) -> None:
+        """The originals are the only sign of such a publisher, and a run that follows a kill needs one."""
+        if self._is_noted or all(each.exchange for each in originals):
+            return
+        await self._session.declare(Hop(self._queue, self._new).unreported)
+        self._is_noted = True
 
     def _copy(self, delivery: Delivery) -> Message:
         return self._cleaned(delivery, self._exchange, delivery.key, {})

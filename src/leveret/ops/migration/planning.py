@@ -8,6 +8,7 @@ from leveret.broker import Url
 from leveret.ops.inventory import Policies, QueueInfo
 from leveret.ops.migration import settings
 from leveret.ops.migration.model import Migration, Plan, as_json
+from leveret.ops.migration.retiring import dead_letter_senders
 from leveret.ops.migration.scaffolding import HOLDING, TEMPLATE, Hop, unfinished
 from leveret.ops.migration.session import Session, open_session
 from leveret.ops.migration.switching import bindings_to_move, distinct
@@ -166,6 +167,11 @@ async def _compare(session: Session, made: Plan, old: QueueInfo, migration: Migr
         made.blockers += settings.new_losses(dead, {}, {}, *its, has_default_limit=has_default_limit)
         if not session.inventory:
             made.blockers.append("reading a dead-letter queue safely needs the management API: drop --via-dead-letters")
+    until = "is empty and has no consumers" if migration.keeps_name else f"sends them to {made.new!r}"
+    made.notes += [
+        f"{each!r} sends its dead letters to {made.old!r} by name. The old queue stays until that one {until}."
+        for each in await dead_letter_senders(session, made.old)
+    ]
     if not old.durable:
         made.notes.append("The old queue is not durable, and the new one is.")
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from leveret.broker.interface import QueueState
 from leveret.ops.inventory import setting_of
 from leveret.ops.migration.scaffolding import Hop, is_scaffolding
 from leveret.ops.migration.session import POLL, Session
@@ -69,17 +70,21 @@ async def delete(session: Session, queue: str) -> Doubt | None:
     routes = await session.inventory.routes_to(queue) if session.inventory else []
     if sources := sorted({each.binding.exchange for each in routes}):
         return Doubt(f"{queue!r} has been bound again, to {', '.join(sources)}: stop the client that does so", True)
-    if not (doubt := await in_use(session, queue)):
+    if not (doubt := _doubt_about(queue, await session.sure_state(queue))):
         await session.remove(Queue(queue))
     return doubt
 
 
 async def clear_away(session: Session, hop: Hop) -> None:
-    await session.remove(hop.moved, hop.by_name, hop.onward)
+    await session.remove(hop.moved, hop.by_name, hop.unreported, hop.onward)
 
 
 async def in_use(session: Session, queue: str) -> Doubt | None:
-    ready, consumers = await session.state(queue) or (0, 0)
+    return _doubt_about(queue, await session.state(queue))
+
+
+def _doubt_about(queue: str, state: QueueState | None) -> Doubt | None:
+    ready, consumers = state or (0, 0)
     if consumers:
         return Doubt(f"{queue!r} still has {consumers} consumer(s): stop them", may_pass=bool(ready))
     return Doubt(f"messages keep arriving in {queue!r}: find and stop their source", True) if ready else None

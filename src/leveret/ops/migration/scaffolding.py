@@ -18,7 +18,9 @@ NAME_BYTES = 215  # leaves room for the longest two suffixes
 
 LOCK, HOLDING, TEMPLATE, BY_NAME = ".leveret-lock", ".leveret-holding", ".leveret-template", ".leveret-by-name"
 _OLD, _NEW = "x-leveret-old", "x-leveret-new"
-_OURS = re.compile(r"\.leveret-(lock(\.\d)?|holding|template|by-name|moved|(switch|onward|record)\.[0-9a-f]{8})\Z")
+_OURS = re.compile(
+    r"\.leveret-(lock(\.\d)?|holding|template|by-name|unreported|moved|(switch|onward|record)\.[0-9a-f]{8})\Z"
+)
 
 
 class Hop(NamedTuple):
@@ -46,6 +48,11 @@ class Hop(NamedTuple):
     def by_name(self) -> Exchange:
         """A worker's note that somebody publishes to the old queue by name."""
         return Exchange(self.old + BY_NAME, "fanout")
+
+    @property
+    def unreported(self) -> Exchange:
+        """A drain's note that it has moved messages that came by name, until a report has said so."""
+        return Exchange(self.old + ".leveret-unreported", "fanout")
 
     def record(self, bindings: Iterable[Binding]) -> Exchange:
         """Says which bindings the switch has, to a run that cannot list them."""

@@ -11,6 +11,7 @@ from leveret.ops.connecting import connected
 from leveret.ops.inventory import Inventory, QueueInfo
 from leveret.ops.locking import HOLDER, Lock
 from leveret.ops.management import URL_VARIABLE, ManagementUnavailable, open_inventory
+from leveret.ops.migration.counting import recount
 from leveret.ops.migration.model import MigrationBlocked
 from leveret.ops.migration.probing import probe_queue
 from leveret.ops.migration.scaffolding import LOCK
@@ -58,13 +59,23 @@ class Session:
             await (await self.channel()).remove(each)
 
     async def state(self, queue: str) -> QueueState | None:
-        """Exact counts, or None if there is no such queue."""
+        """Its counts, or None if there is no such queue. Let nothing depend on zeros: `sure_state` checks them."""
         with suppress(NotFound):
             return await (await self.channel()).inspect(queue)
         return None
 
+    async def sure_state(self, queue: str) -> QueueState | None:
+        """Like `state`, but it waits for a slow quorum queue, and may consume from it for a moment."""
+        if (state := await self.state(queue)) != QueueState(0, 0):
+            return state
+        if self.inventory and (info := await self.inventory.queue(queue)) and info.type == "classic":
+            return await self.state(queue)
+        with suppress(NotFound):
+            return await recount(self.connection, queue, self.clock)
+        return None
+
     async def ready(self, queue: str) -> int:
-        return (await self.state(queue) or (0, 0))[0]
+        return (await self.sure_state(queue) or (0, 0))[0]
 
     async def settled_state(self, queue: str) -> QueueState | None:
         """Like `state`, but consumers that have just gone, such as a killed run's, get a moment to be noticed."""

@@ -65,6 +65,7 @@ class _Run:
         self._progress = progress
         self._layout = migration.service.definition.layout if migration.service else None
         self._sources = {hop.old for hop in hops_of(migration)}
+        self._is_by_name_reported = False
 
     async def run(self) -> None:
         session, migration, report = self._session, self._migration, self._report
@@ -78,6 +79,8 @@ class _Run:
         else:
             await self._rename(new)
         report.remaining = sum([await session.ready(each) for each in self._sources])
+        if self._is_by_name_reported:  # last of all: the next run takes its absence for the operator's word
+            await session.remove(hops_of(migration)[0].unreported)
 
     async def _rename(self, new: Queue) -> None:
         hop = Hop(self._migration.old, new.name)
@@ -126,6 +129,7 @@ class _Run:
             if round and drain.by_name > by_name:
                 cure = "stop them for now" if self._migration.keeps_name else f"have them send to {hop.new!r}"
                 doubts.append(f"clients are publishing to {hop.old!r} by name: {cure}")
+                self._is_by_name_reported = True
             doubts = doubts or await self._reasons_to_keep(hop, drain)
             if doubts:
                 if (state := await session.settled_state(hop.old)) and state.consumers:
@@ -151,7 +155,7 @@ class _Run:
 
     async def _drain(self, hop: Hop, drain: Drain, new: Queue) -> list[str]:
         session, report, before = self._session, self._report, drain.tally.moved
-        ready, consumers = await session.state(hop.old) or (0, 0)
+        ready, consumers = await session.sure_state(hop.old) or (0, 0)
         count = ready if drain.via else int(min(ready, await self._room_in(new)))
         if consumers and (info := await session.describe(hop.old)) and info.arguments.get("x-single-active-consumer"):
             return [f"{hop.old!r} has a single active consumer, so nobody else can drain it"]
@@ -180,7 +184,7 @@ class _Run:
         inventory = self._session.inventory
         policies = await inventory.policies() if inventory else Policies()
         limit = limit_of("max-length", new.arguments, policies.effective(new.name, "quorum"))
-        return max(limit - await self._session.ready(new.name), 0)
+        return limit if limit == math.inf else max(limit - await self._session.ready(new.name), 0)
 
     async def _reasons_to_keep(self, hop: Hop, drain: Drain) -> list[str]:
         """Those that no amount of watching would remove."""
@@ -192,13 +196,21 @@ class _Run:
                 f"AMQP alone cannot show that {hop.old!r} is safe to delete: check that it has no bindings, no "
                 "unacked messages and nobody who publishes to it by name, and add --delete-unverified"
             ]
-        if migration.keeps_name or not session.inventory:
+        if not session.inventory:
             return []
-        cure = f"make sure that they go to {hop.new!r} from now on"
         senders = await retiring.dead_letter_senders(session, hop.old)
+        if migration.keeps_name:
+            return [
+                f"{each!r} sends its dead letters to {hop.old!r} by name, and they would be lost while the name is "
+                "absent: let it run empty, and stop its consumers"
+                for each in senders
+                if any(await session.sure_state(each) or ())
+            ]
+        cure = f"make sure that they go to {hop.new!r} from now on"
         doubts = [f"{each!r} sends its dead letters to {hop.old!r} by name: {cure}" for each in senders]
-        if drain.by_name:
-            doubts.append(f"{drain.by_name} message(s) had been published to {hop.old!r} by name: {cure}")
+        if drain.by_name or await session.has_exchange(hop.unreported.name):
+            doubts.append(f"{drain.by_name or 'some'} message(s) had been published to {hop.old!r} by name: {cure}")
+            self._is_by_name_reported = True
         return doubts
 
     async def _replay(self) -> None:

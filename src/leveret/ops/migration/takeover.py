@@ -89,6 +89,9 @@ class Takeover:
             return str(error)
         return None
 
+    async def backlog(self) -> int:
+        return await self._session.ready(self._old)
+
     async def is_over(self) -> bool:
         session = self._session
         return not await session.state(self._old) and not any(
