@@ -214,3 +214,14 @@ async def test_a_message_still_comes_back_after_it_was_listed(url, dead):
     await put(url, raw_message(*LAYOUT.delay_route(1.5, "events"), message_id="m1"))
     await Delayed("billing", url).waiting()
     assert ids(await take(url, EVENTS)) == ["m1"]
+
+
+async def test_a_pinned_plan_moves_no_letter_that_died_after_it(url):
+    dead = DeadLetters("billing", url)
+    await declare(url)
+    await fill(url, 3)
+    plan = await dead.plan(ALL, pin=True)
+    await dead.discard(ALL, limit=2)
+    await fill(url, 3, start=3)
+    assert (await dead.discard(plan.selection, limit=plan.count)).count == 1
+    assert await depth(url, DEAD) == 3

@@ -31,6 +31,10 @@ class Dialogue:
     dry_run: bool
     as_json: bool
 
+    @property
+    def asks(self) -> bool:
+        return not (self.yes or self.dry_run)
+
     def agrees(self, verb: str, count: int, plan: list[str]) -> bool:
         if self.as_json and (self.dry_run or not count):
             print_json({"count": count, "dry_run": self.dry_run})
@@ -75,13 +79,15 @@ def replay(
     o.require_choice(selection, everything or bool(limit))
     check_rate(rate)
     with progress_bar("Reading") as progress:
-        plan = run_async(dead.plan(selection, limit=limit, to=to, progress=progress))
+        plan = run_async(dead.plan(selection, limit=limit, to=to, pin=dialogue.asks, progress=progress))
     _check_found(plan, ids, groups, limit)
     targets = [f"  {count:,} to {name or 'no known queue: name one with --to'}" for name, count in plan.queues.items()]
     lines = [f"Replay {counted(plan.count)} from {dead.queue}:", *plan_lines(plan), *targets]
     if dialogue.agrees("Replay", plan.count, lines):
         with progress_bar("Replaying") as progress:
-            moved = run_async(dead.replay(selection, limit=plan.count, rate=rate, to=to, note=note, progress=progress))
+            moved = run_async(
+                dead.replay(plan.selection, limit=plan.count, rate=rate, to=to, note=note, progress=progress)
+            )
         dialogue.done("Replayed", moved)
 
 
@@ -107,11 +113,11 @@ def discard(
     selection = o.select(ids, groups, key, since, search)
     o.require_choice(selection, everything)
     with progress_bar("Reading") as progress:
-        plan = run_async(dead.plan(selection, limit=limit, progress=progress))
+        plan = run_async(dead.plan(selection, limit=limit, pin=dialogue.asks, progress=progress))
     _check_found(plan, ids, groups, limit)
     if dialogue.agrees("Discard", plan.count, [f"Discard {counted(plan.count)} from {dead.queue}:", *plan_lines(plan)]):
         with progress_bar("Discarding") as progress:
-            moved = run_async(dead.discard(selection, limit=plan.count, note=note, progress=progress))
+            moved = run_async(dead.discard(plan.selection, limit=plan.count, note=note, progress=progress))
         source = shlex.join([service] if service else ["--queue", dead.queue])
         dialogue.done(
             "Discarded", moved, f" To undo it within 30 days: leveret dead restore {source} --action {moved.action}"

@@ -7,7 +7,7 @@ import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 from leveret.broker import Url, open_broker
@@ -40,11 +40,12 @@ class Page:
 
 @dataclass(frozen=True)
 class Plan:
-    """What an operation would move. Pass `count` on as its `limit`, and it moves no more than was shown."""
+    """What an operation would move. Pass on `selection`, and `count` as the `limit`."""
 
     count: int
     groups: list[Group]
     queues: dict[str, int]  # where a replay would send them; "" stands for those that do not say
+    selection: Selection
 
 
 class DeadLetters:
@@ -120,13 +121,22 @@ class DeadLetters:
             return await self._one(visit, id, progress)
 
     async def plan(
-        self, selection: Selection, *, limit: int | None = None, to: str | None = None, progress: Progress | None = None
+        self,
+        selection: Selection,
+        *,
+        limit: int | None = None,
+        to: str | None = None,
+        pin: bool = False,
+        progress: Progress | None = None,
     ) -> Plan:
-        """What `replay` or `discard` would move."""
+        """What `replay` or `discard` would move. With `pin`, its selection names those very letters.
+
+        Pin it if a person is to be asked: meanwhile others may go, and newer ones would take their place.
+        """
         async with self._visit() as visit:
-            planner = _Planner(self._way_back(to))
-            await self._scan(visit, selection, _first(limit, planner.add), progress, refs=False)
-        return planner.plan()
+            planner = _Planner(self._way_back(to), pin)
+            await self._scan(visit, selection, _first(limit, planner.add), progress, refs=pin)
+        return planner.plan(selection)
 
     async def replay(
         self,
@@ -246,10 +256,10 @@ class DeadLetters:
 
     def summarize(self, letters: Iterable[Letter]) -> Plan:
         """The plan for letters that are already at hand."""
-        planner = _Planner(self._way_back(None))
+        planner = _Planner(self._way_back(None), pin=False)
         for letter in letters:
             planner.add(letter)
-        return planner.plan()
+        return planner.plan(Selection())
 
     async def history(self, *, action: str | None = None, id: str | None = None) -> list[Action]:
         """What operators have done, oldest first. It does not wait for one who is at work.
@@ -352,17 +362,21 @@ class DeadLetters:
 
 
 class _Planner:
-    def __init__(self, way: WayBack) -> None:
+    def __init__(self, way: WayBack, pin: bool) -> None:
         self._way = way
+        self._refs: list[str] | None = [] if pin else None
         self._grouping = Grouping()
         self._queues: Counter[str] = Counter()
 
     def add(self, letter: Letter) -> None:
         self._grouping.add(letter)
         self._queues[self._way.queue(letter)] += 1
+        if self._refs is not None:
+            self._refs.append(letter.ref)
 
-    def plan(self) -> Plan:
-        return Plan(self._queues.total(), self._grouping.groups(), dict(self._queues))
+    def plan(self, selection: Selection) -> Plan:
+        selection = selection if self._refs is None else replace(selection, ids=self._refs)
+        return Plan(self._queues.total(), self._grouping.groups(), dict(self._queues), selection)
 
 
 def _first(limit: int | None, look: Callable[[Letter], object]) -> Callable[[Letter], object]:

@@ -27,6 +27,8 @@ class Selection:
             raise UsageError("a selection's ids and groups are lists of strings, not one string")
         if self.search == "":
             raise UsageError("an empty search would match everything: give some text, or leave it out")
+        if self.since and not 1970 <= self.since.year < 9999:
+            raise UsageError(f"since must be between the years 1970 and 9998, not {self.since.isoformat()}")
 
     def __str__(self) -> str:
         parts = [
