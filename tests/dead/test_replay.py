@@ -216,9 +216,7 @@ async def test_a_message_still_comes_back_after_it_was_listed(url, dead):
     assert ids(await take(url, EVENTS)) == ["m1"]
 
 
-async def test_a_pinned_plan_moves_no_letter_that_died_after_it(url):
-    dead = DeadLetters("billing", url)
-    await declare(url)
+async def test_a_pinned_plan_moves_no_letter_that_died_after_it(url, dead):
     await fill(url, 3)
     plan = await dead.plan(ALL, pin=True)
     await dead.discard(ALL, limit=2)
