@@ -102,6 +102,25 @@ def test_a_slow_read_shows_progress_and_then_the_list(site, page, monkeypatch):
     expect(page.locator("dialog")).to_contain_text("Discard 3 dead letters?")
 
 
+def test_an_old_page_moves_only_the_letters_that_it_showed(site, page):
+    def discard(button):
+        page.get_by_role("button", name=button, exact=True).click()
+        page.locator("#confirm-go").click()
+
+    page.goto(f"{site.with_dead_letters(3).serve().base}/dead/billing/letters?token={TOKEN}")
+    expect(page.locator(".letters tbody tr")).to_have_count(3)
+    site.do("/api/dead/billing/discard", all=True)
+    site.run(put(site.url, *map(letter, range(10, 15))))
+    discard("Discard all 3")
+    expect(page.locator(".notice.bad")).to_contain_text("Nothing was moved")
+    expect(page.locator(".letters tbody tr")).to_have_count(5)
+
+    site.run(put(site.url, letter(20)))  # a newer one alone is no obstacle
+    discard("Discard")
+    expect(page.locator(".notice.good")).to_contain_text("Discarded 5 dead letters")
+    expect(page.locator(".letters code")).to_have_text(["m20"])
+
+
 def test_the_overview_follows_the_bus_and_keeps_the_focus(site, page):
     page.goto(f"{site.with_dead_letters(1).serve().base}/?token={TOKEN}")
     link = page.get_by_role("link", name="Find the cause")

@@ -72,7 +72,7 @@ async def dead_letters(
     if page > (pages := max(math.ceil(listed.total / PAGE_SIZE), 1)):
         page, listed = pages, found.page(group, search, (pages - 1) * PAGE_SIZE, PAGE_SIZE)
     paging = {"page": page, "pages": pages, "first": (page - 1) * PAGE_SIZE + 1}
-    asked = {"service": service, "group": group, "search": search}
+    asked = {"service": service, "group": group, "search": search, "shown": found.mark(group, search)}
     return render(request, "dead_letters", snapshot=found, listed=listed, move=move, **asked, **paging)
 
 

@@ -37,6 +37,7 @@ class Snapshot:
         self._letters = letters
         self._refs: list[str] = []
         self._by_ref: dict[str, int] = {}
+        self._marks: dict[str | None, str] = {}
         self._searched: tuple[tuple[str | None, str], list[int]] | None = None
         self._by_group: dict[str, list[int]] = defaultdict(list)
         self._text: mmap.mmap | bytes = b""  # what a search looks in, letter after letter
@@ -79,7 +80,11 @@ class Snapshot:
         return Page([self._letters[each].summary() for each in numbers[offset : offset + size]], len(numbers))
 
     def mark(self, group: str | None, search: str | None = None) -> str:
-        return mark_of(self._refs[each] for each in self._numbers(group, search))
+        if search:
+            return mark_of(self._refs[each] for each in self._numbers(group, search))
+        if group not in self._marks:  # every page shows every group's buttons
+            self._marks[group] = mark_of(self._refs[each] for each in self._numbers(group, None))
+        return self._marks[group]
 
     def _numbers(self, group: str | None, search: str | None) -> Sequence[int]:
         numbers: Sequence[int] = self._by_group.get(group, ()) if group else range(len(self))

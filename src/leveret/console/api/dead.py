@@ -1,8 +1,9 @@
 """Dead letters."""
 
+import asyncio
 import base64
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any
@@ -13,9 +14,9 @@ from pydantic import Field
 from leveret.console.api.common import STARTS_A_JOB, Asked, accepted
 from leveret.console.jobs import Job, Kind
 from leveret.console.rendering import Json
-from leveret.console.snapshots import Snapshot
+from leveret.console.snapshots import Snapshot, mark_of
 from leveret.console.state import Console, TheConsole
-from leveret.errors import NotFound, UsageError
+from leveret.errors import LeveretError, NotFound, UsageError
 from leveret.ops.dead import (
     Action,
     DeadLetters,
@@ -74,12 +75,23 @@ class Choice(Signed):
     search: str | None = Field(None, description="Text in the id, key, error or body.")
     all: bool = Field(False, description="Needed if no condition is given.")
     limit: int | None = Field(None, ge=0, description="Move at most this many, oldest first.")
+    shown: str | None = Field(None, description="For the pages: move nothing unless these are still the letters.")
 
     def selection(self) -> Selection:
         chosen = Selection(ids=self.ids, groups=self.groups, key=self.key, since=self.since, search=self.search)
         if chosen == Selection() and not self.all:
             raise UsageError('choose dead letters by ids, groups, key, since or search, or send "all": true')
         return chosen
+
+    async def pinned(self, dead: DeadLetters, progress: Progress) -> Selection:
+        """A page may be old, and a limit alone would let newer letters stand in for those that have gone."""
+        if self.shown is None:
+            return self.selection()
+        letters = await dead.letters(self.selection(), limit=self.limit, progress=progress)
+        refs = await asyncio.to_thread(lambda: [each.ref for each in letters])
+        if mark_of(refs) != self.shown:
+            raise LeveretError("nothing was moved: the dead letters have changed since that page was read. Look again")
+        return replace(self.selection(), ids=refs)
 
 
 class Replay(Choice):
@@ -176,10 +188,11 @@ async def edit_letter(request: Request, console: TheConsole, service: str, ref: 
 @router.post("/replay", **STARTS_A_JOB)
 async def replay_letters(request: Request, console: TheConsole, service: str, asked: Replay) -> Json:
     """Send dead letters back to the service, with a fresh retry budget."""
-    selection = asked.selection()
+    asked.selection()  # a bad one is refused at once
     check_rate(asked.rate)
 
     async def replay(dead: DeadLetters, progress: Progress) -> Moved:
+        selection = await asked.pinned(dead, progress)
         return await dead.replay(selection, limit=asked.limit, rate=asked.rate, note=asked.note, progress=progress)
 
     return accepted(request, _start(console, "replay", service, replay, asked))
@@ -188,9 +201,10 @@ async def replay_letters(request: Request, console: TheConsole, service: str, as
 @router.post("/discard", **STARTS_A_JOB)
 async def discard_letters(request: Request, console: TheConsole, service: str, asked: Choice) -> Json:
     """Remove dead letters. They can be restored for 30 days."""
-    selection = asked.selection()
+    asked.selection()  # a bad one is refused at once
 
     async def discard(dead: DeadLetters, progress: Progress) -> Moved:
+        selection = await asked.pinned(dead, progress)
         return await dead.discard(selection, limit=asked.limit, note=asked.note, progress=progress)
 
     return accepted(request, _start(console, "discard", service, discard, asked))

@@ -9,6 +9,7 @@ const STATUSES = { error: "bad", EMERGENCY: "bad", ALERT: "bad", CRITICAL: "bad"
 const clock = new Intl.DateTimeFormat("en-GB", { hour: "2-digit", minute: "2-digit", second: "2-digit", fractionalSecondDigits: 2 });
 
 const feed = $("#feed");
+let stream, retrying;
 let held = null; // while paused, the rows that have come since
 
 function setState(word, tone, note = "") {
@@ -46,12 +47,12 @@ function addMessage(seen) {
 }
 
 function watch(isAgain = false) {
-  const stream = new EventSource($("#live").dataset.stream);
+  stream = new EventSource($("#live").dataset.stream);
   const on = (name, handle) => stream.addEventListener(name, (event) => handle(event.data && JSON.parse(event.data)));
   const retry = (word, note) => {
     stream.close();
     setState(word, "bad", note);
-    setTimeout(() => watch(true), RETRY_MS);
+    retrying = setTimeout(() => watch(true), RETRY_MS);
   };
   on("ready", () => {
     setState("Watching", "good");
@@ -87,4 +88,11 @@ $("#publish")?.addEventListener("submit", (event) => {
   });
 });
 
-watch();
+// A browser opens six connections to a host at most, so forgotten Live tabs would hang every other page.
+document.addEventListener("visibilitychange", () => {
+  clearTimeout(retrying);
+  stream?.close();
+  if (!document.hidden) watch(true);
+});
+
+if (!document.hidden) watch();
