@@ -9,6 +9,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check -c constraints.txt
 .PHONY: demo test lint bench chaos
 
 demo: .venv-demo/installed
+	$(if $(findstring --console,$(ARGS)),.venv-demo/bin/python $(INSTALL) -e '.[console]')
 	.venv-demo/bin/leveret demo $(ARGS)
 
 test: .venv/installed
