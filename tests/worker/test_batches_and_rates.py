@@ -1,6 +1,5 @@
 import asyncio
 import time
-from itertools import pairwise
 
 import pytest
 
@@ -134,12 +133,12 @@ async def test_a_rate_limit_spaces_runs_and_retries_and_holds_no_slot(url):
     await backlog(service, url, range(6))
     async with Client(url) as bus:
         await bus.publish(-1, "Other")
+    began = time.monotonic()
     async with service.running(url):
         await outcomes.reach("handled", 7)
     assert order.index(-1) < order.index(5)
     assert [number for number in order if number >= 0] == [0, 1, 2, 2, 3, 4, 5]
-    assert starts[-1] - starts[0] >= 0.55
-    assert all(later - earlier > 0.05 for earlier, later in pairwise(starts))
+    assert all(start - began >= number * 0.1 for number, start in enumerate(starts))
 
 
 def lists(numbers: list[int]): ...
