@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -24,6 +25,9 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     # A developer's shell may point these at a broker that matters.
     os.environ.pop("LEVERET_URL", None)
     if not os.environ.get("LEVERET_TEST_URL"):
