@@ -95,9 +95,9 @@ document.addEventListener("change", ({ target }) => {
 });
 
 // Start would carry out the plan that is shown, and not the one that is being typed.
-document.addEventListener("input", ({ target }) => {
-  if (target.form?.id === "plan-form") $("#plan [data-action]")?.setAttribute("disabled", "");
-});
+const holdStart = () => $("#plan [data-action]")?.setAttribute("disabled", "");
+document.addEventListener("input", ({ target }) => target.form?.id === "plan-form" && holdStart());
+if ([...document.querySelectorAll("#plan-form input")].some((field) => field.value !== field.defaultValue)) holdStart();
 
 document.addEventListener("submit", (event) => {
   if (event.target.id !== "editor") return;
