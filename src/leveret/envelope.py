@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from leveret.broker import properties
 from leveret.broker.message import Message
-from leveret.codec import Decoder
+from leveret.codec import CBOR, JSON, Decoder
 from leveret.errors import InvalidMessage
 from leveret.policy import Counts
 
@@ -84,6 +84,11 @@ def read_payload(message: Message, decoder: Decoder) -> Any:
     if encoding and (compression := text_header(message, b"compression")):  # as kombu sends it
         encoding = f"{compression},{encoding}"
     return decoder.decode(message.body, message.text(properties.CONTENT_TYPE), encoding)
+
+
+def result_format(command: Message) -> str:
+    """A result has its command's content type."""
+    return CBOR if b"cbor" in (command.fields[properties.CONTENT_TYPE] or b"").lower() else JSON
 
 
 def read_origin(message: Message, otherwise: Origin) -> Origin:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from leveret import codec, envelope
+from leveret import envelope
 from leveret.broker import properties
 from leveret.broker.message import Delivery, Message
 from leveret.clock import Clock
@@ -25,7 +25,7 @@ def answer_to(context: Context, value: Any) -> Message | None:
     status = "success"
     if isinstance(value, CommandError):
         status, value = "error", {"type": value.type, "message": value.message}
-    content_type = codec.CBOR if b"cbor" in (command.fields[properties.CONTENT_TYPE] or b"").lower() else codec.JSON
+    content_type = envelope.result_format(command)
     return composer.compose(
         composer.names.commands,
         reply_to,

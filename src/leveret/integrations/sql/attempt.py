@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from leveret import codec, limits
 from leveret.broker import properties
 from leveret.context import BatchContext, Context
+from leveret.envelope import result_format
 from leveret.errors import CommandError, UsageError
 from leveret.integrations.sql.database import check_database, describe
 from leveret.integrations.sql.outbox import Outbox
@@ -86,7 +87,7 @@ class Attempt:
             self._outbox._add(session, message, needs_receiver)
         self.result = result
         if result is not None and (receipt := self._awaited_receipt()):
-            content_type = self._result_type()
+            content_type = result_format(self._context._delivery)
             self._receipts.keep_result(self._connection, receipt, codec.encode(result, content_type), content_type)
         elif not outputs and self._connection.dialect.name == "postgresql":
             # After an error that the handler swallowed, COMMIT would roll back and report success.
@@ -120,14 +121,10 @@ class Attempt:
         """The receipt of a command whose result somebody has asked for."""
         return self._receipt(self._context) if self._context._delivery.text(properties.REPLY_TO) else None
 
-    def _result_type(self) -> str:
-        asked_in = self._context._delivery.fields[properties.CONTENT_TYPE] or b""
-        return codec.CBOR if b"cbor" in asked_in.lower() else codec.JSON
-
     def _recall_result(self) -> None:
         """The worker may have died between the commit and the result, so a repeat gets the same one."""
         receipt = self._awaited_receipt()
         if stored := receipt and self._receipts.result(self._connection, receipt):
             body, content_type = stored
-            same = content_type == self._result_type()
+            same = content_type == result_format(self._context._delivery)
             self.result = body if same else codec.Decoder(Any, max(len(body), limits.BODY_BYTES)).decode(*stored)
