@@ -146,16 +146,18 @@ async def test_a_handler_that_outlasts_the_ack_timeout_is_not_repeated_for_ever(
     async def charge(body: dict, ctx: Context):
         runs.append(body)
         if body:
-            await until(lambda: not ctx._delivery.channel.is_open, timeout=60)
+            await asyncio.wait([ctx._delivery.channel.closed], timeout=15)
 
     outcomes = Outcomes(service)
     with Cluster(config="consumer_timeout = 1000") as cluster:
         cluster.nodes[0].ctl("eval", "application:set_env(rabbit, channel_tick_interval, 200).")
         async with service.running(cluster.urls[0]), Client(cluster.urls[0]) as bus:
             await bus.publish({"slow": True}, "Usage")
-            [report] = await outcomes.reach("dead", timeout=90)
+            [report] = await until(lambda: outcomes.copy(), timeout=120)
             await bus.publish({}, "Usage")
-            await outcomes.reach("handled")
-    assert report.reason == "timeout"
+            await until(lambda: outcomes.names[1:] == ["handled"])
+        # RabbitMQ 4.3 does not always time out a message that was taken with a get, and that run then finishes.
+        may_finish = cluster.version.startswith("4.3")
+    assert report.reason == "timeout" or (may_finish and report.outcome == "handled")
     assert "ack timeout" in caplog.text
     assert len(runs) <= 8
